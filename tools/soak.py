@@ -30,7 +30,7 @@ from clipmill import cli
 from clipmill.checkpoint.store import CheckpointStore
 from clipmill.cli.train import config_of
 from clipmill.config.resolve import resolve
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch, Transform
 from clipmill.data.loader import StepLoader
 from clipmill.data.scenes import write_scenes
@@ -47,7 +47,7 @@ MODEL = {
 }
 PATIENCE = 300
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["clipmill.run.training", "torch._dynamo"])
+PROCESSES.set_forkserver_preload(["clipmill.run.trainer", "torch._dynamo"])
 
 Steps = dict[int, list[tuple[int, int]]]  # each step's rows: a sample's label and the seed of its augmentation
 

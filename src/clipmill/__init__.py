@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from clipmill.config.scales import available_scales, get_scale_config
-    from clipmill.config.schema import TrainConfig
+    from clipmill.config.train_config import TrainConfig
     from clipmill.errors import ClipmillError, InputError
-    from clipmill.models.dense import DenseTower
-    from clipmill.run.loading import LoadedModel, load
-    from clipmill.run.training import RunResult, train
+    from clipmill.run.load import LoadedModel, load
+    from clipmill.run.trainer import RunResult, train
+    from clipmill.towers.dense import DenseTower
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,15 +30,15 @@ __all__ = [
 
 _HOMES = {
     "ClipmillError": "errors",
-    "DenseTower": "models.dense",
+    "DenseTower": "towers.dense",
     "InputError": "errors",
-    "LoadedModel": "run.loading",
-    "RunResult": "run.training",
-    "TrainConfig": "config.schema",
+    "LoadedModel": "run.load",
+    "RunResult": "run.trainer",
+    "TrainConfig": "config.train_config",
     "available_scales": "config.scales",
     "get_scale_config": "config.scales",
-    "load": "run.loading",
-    "train": "run.training",
+    "load": "run.load",
+    "train": "run.trainer",
 }
 
 

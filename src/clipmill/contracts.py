@@ -28,7 +28,7 @@ class Ref(NamedTuple):
     seed: int
 
 
-class Plan(Protocol):
+class Sampler(Protocol):
     """Which samples form each step. It knows nothing of ranks or workers."""
 
     def refs(self, step: int, rows: range) -> list[Ref]:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from clipmill.cluster.rendezvous import meet
 from clipmill.cluster.watchdog import Watchdog
+from clipmill.distributed_env import rank_from_env
 from clipmill.errors import ClipmillError, InputError
-from clipmill.placement import placement
 
 T = TypeVar("T")
 # Every process group's own timeout. It cannot tell a slow save from a hang, so that is left to the watchdog.
@@ -119,7 +119,7 @@ def join_world(
 
     `timeout` limits the wait for a rank that has not come, is silent, or is stuck in a `World.timed` stage.
     """
-    place = placement()
+    place = rank_from_env()
     device = _choose_device(device_name, place.local_rank if place and not own_gpu_only else 0)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -2,7 +2,7 @@
 
 from clipmill.contracts import Augmenting, Batch, Objective, Outputs, Transform
 from clipmill.errors import DamagedSampleError
-from clipmill.models.built import BuiltModel
+from clipmill.models.built_model import BuiltModel
 from clipmill.models.captioning.parts import Decoder, DecoderSizes, State, Tokenizer
 from clipmill.recipes import RECIPES
 from clipmill.recipes.recipe import Evaluation, Method, Recipe

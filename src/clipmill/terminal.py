@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from clipmill.placement import placement
+from clipmill.distributed_env import rank_from_env
 
 log = logging.getLogger("clipmill")
 
@@ -26,7 +26,7 @@ def duration(seconds: float) -> str:
 
 
 def is_first_process() -> bool:
-    return (place := placement()) is None or place.rank == 0
+    return (place := rank_from_env()) is None or place.rank == 0
 
 
 class LineFormatter(logging.Formatter):

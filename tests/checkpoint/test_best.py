@@ -11,7 +11,7 @@ import torch
 import clipmill
 from clipmill.checkpoint.store import CheckpointStore
 from clipmill.errors import InputError
-from clipmill.hooks.evaluating import Evaluating
+from clipmill.hooks.evaluation import EvaluationHook
 from clipmill.models.weights import digest_of
 from clipmill.recipes import RECIPES
 
@@ -33,9 +33,9 @@ class Scripted:
 
 
 def script(patch, **recipe):
-    now, evaluate = {}, Evaluating._evaluate_if_due
+    now, evaluate = {}, EvaluationHook._evaluate_if_due
     tasks = [Scripted(["top1"], 2, now), Scripted(["val_loss"], 3, now)]
-    patch.setattr(Evaluating, "_evaluate_if_due", lambda self, s: (now.update(step=s.step), evaluate(self, s)))
+    patch.setattr(EvaluationHook, "_evaluate_if_due", lambda self, s: (now.update(step=s.step), evaluate(self, s)))
     patch.setitem(RECIPES, "contrastive", replace(RECIPES["contrastive"], open_evaluations=lambda *_: tasks, **recipe))
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import clipmill
-from clipmill.checkpoint.sealed import save_sealed
+from clipmill.checkpoint.checksum import save_sealed
 from clipmill.distributed import join_world
 from clipmill.errors import InputError
 from tests.support import sabotage

@@ -13,9 +13,9 @@ import pytest
 from clipmill.cluster.rendezvous import meeting_point
 from clipmill.cluster.watchdog import Diagnosis, Pulse
 from clipmill.distributed import join_world
-from clipmill.hooks.evaluating import Evaluating
-from clipmill.hooks.saving import Saving
-from clipmill.placement import placement
+from clipmill.distributed_env import rank_from_env
+from clipmill.hooks.checkpoints import CheckpointHook
+from clipmill.hooks.evaluation import EvaluationHook
 from clipmill.terminal import is_first_process
 from tests.support import sabotage
 from tests.support.processes import Job
@@ -42,7 +42,7 @@ TIMEOUT = 6
 def test_torchruns_variables_win_and_a_shell_is_no_rank(monkeypatch, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert placement() == expected
+    assert rank_from_env() == expected
     assert is_first_process() == (expected is None or expected[0] == 0)
 
 
@@ -136,8 +136,8 @@ def dawdle_in(hook, step, rank):
 
 
 def dawdle():
-    dawdle_in(Saving, step=4, rank=0)
-    dawdle_in(Evaluating, step=8, rank=1)
+    dawdle_in(CheckpointHook, step=4, rank=0)
+    dawdle_in(EvaluationHook, step=8, rank=1)
 
 
 @pytest.mark.slow

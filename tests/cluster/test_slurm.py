@@ -10,7 +10,7 @@ import pytest
 
 from clipmill.cli import main
 from clipmill.cluster.submission import shipped_script
-from clipmill.config.files import read_options
+from clipmill.options.yaml_files import read_options
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 

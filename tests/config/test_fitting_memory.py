@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from clipmill.config.schema import ModelOptions
-from clipmill.models.build import build_model
+from clipmill.models.factory import build_model
 from clipmill.models.footprint import measure_footprint
+from clipmill.options.common import ModelOptions
 from tests.support.samples import TINY_RESNET, TINY_VIT, tiny_model
 
 

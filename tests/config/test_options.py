@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from torch.distributed.run import get_args_parser
 
 from clipmill.cli import COMMANDS, build_parser, main
-from clipmill.config import peers
-from clipmill.config.files import read_options, shipped_config, to_yaml
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
+from clipmill.options import open_clip_compat
+from clipmill.options.yaml_files import read_options, shipped_config, to_yaml
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_every_flag_of_open_clips_is_taken_or_refused_by_name():
     assert len(theirs) > 100
     for flag in theirs - set(build_parser("train")._option_string_actions):
         with pytest.raises(InputError, match=f"{flag} is open_clip's"):
-            peers.refuse_if_missing(flag[2:].replace("-", "_"))
+            open_clip_compat.refuse_if_missing(flag[2:].replace("-", "_"))
 
 
 @pytest.mark.parametrize("command", COMMANDS)

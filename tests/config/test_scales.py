@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import clipmill
-from clipmill.config.files import read_options
+from clipmill.options.yaml_files import read_options
 from clipmill.run.datacomp import info_pickle
 from clipmill.storage.urls import Url
 from tests.support.samples import pair_shards

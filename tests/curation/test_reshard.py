@@ -22,8 +22,8 @@ from PIL import Image
 from clipmill.curation.output import OutputFolder
 from clipmill.curation.reshard_copy import ShardCopier
 from clipmill.errors import InputError
-from clipmill.pictures.blur import blur_boxes
-from clipmill.pictures.decode import decode_image
+from clipmill.images.blur import blur_boxes
+from clipmill.images.decode import decode_image
 from clipmill.shards import pool as pool_module
 from tests.support import sabotage
 from tests.support.pools import all_bytes, make_pool, pool_members, read_back, rejected, samples_in, save_uids, uid

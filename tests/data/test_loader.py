@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from clipmill.distributed import World
-from clipmill.engine.batching import BatchSplit
+from clipmill.engine.batch_split import BatchSplit
 from clipmill.errors import InputError
 from tests.support.gradients import assembled
 from tests.support.processes import children_of

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from clipmill.config.schema import Augmentation
 from clipmill.data.augment import Augment
 from clipmill.data.ramp import Ramp
+from clipmill.options.common import Augmentation
 from tests.support.samples import picture
 
 PREPROCESS = {"size": (16, 16), "mean": (0.5,) * 3, "std": (0.5,) * 3, "interpolation": "bicubic"}

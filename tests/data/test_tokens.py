@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clipmill.data.tokens import tokenize
+from clipmill.data.tokenization import tokenize
 
 TOKENIZER = open_clip.SimpleTokenizer()
 PIECES = st.text(st.characters(max_codepoint=127), max_size=9) | st.sampled_from(

@@ -128,7 +128,9 @@ def test_the_demo_learns_when_installed_from_a_wheel_outside_the_checkout(tmp_pa
     install = ["install", "--quiet", "--no-index", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl")]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "text": True}
-    program = "from clipmill.config.files import shipped_config; print(shipped_config('recipes/contrastive.yaml'))"
+    program = (
+        "from clipmill.options.yaml_files import shipped_config; print(shipped_config('recipes/contrastive.yaml'))"
+    )
     assert subprocess.check_output([sys.executable, "-c", program], **outside).startswith(str(tmp_path / "site"))
 
     words = ["demo", "-o", "a demo", "--json", "--max-steps", "30", "--warmup", "5", "--device", "cpu"]

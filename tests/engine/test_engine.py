@@ -7,17 +7,17 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from open_clip_train.optim import make_wd_exclude
 
-from clipmill.config.schema import ModelOptions
 from clipmill.distributed import World
-from clipmill.engine.batching import BatchSplit
-from clipmill.engine.gradients import Backpropagation
-from clipmill.engine.guard import StepGuard
+from clipmill.engine.batch_split import BatchSplit
+from clipmill.engine.grad_cache import GradCache
+from clipmill.engine.loss_scaler import LossScaler
 from clipmill.engine.muon import MuonWithAdamW, with_muon
-from clipmill.engine.optimizer import decay_groups
+from clipmill.engine.optimizers import decay_groups
 from clipmill.engine.update import Update
 from clipmill.errors import InputError
-from clipmill.models.build import build_model
-from clipmill.models.towers import Towers
+from clipmill.models.factory import build_model
+from clipmill.options.common import ModelOptions
+from clipmill.towers.dual_encoder import Towers
 from tests.support.gradients import assembled, first_batches
 from tests.support.samples import TINY_CONVNEXT, TINY_RESNET, TINY_TEXT, TINY_VIT, tiny_model
 
@@ -54,7 +54,7 @@ def test_decay_groups_are_open_clips(tmp_path, vision, custom_text):
 
 
 def test_the_loss_scale_moves_as_grad_scalers_does():
-    guard, scaler = StepGuard(scales_loss=True), torch.amp.GradScaler("cpu")
+    guard, scaler = LossScaler(scales_loss=True), torch.amp.GradScaler("cpu")
     weight = torch.nn.Parameter(torch.zeros(1))
     optimizer = torch.optim.SGD([weight], lr=0)
     for step in range(4100):
@@ -94,8 +94,8 @@ def test_a_whole_update_needs_no_value_from_the_device(runs, monkeypatch, siglip
     objective = parts.method.objective.to("meta")
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_, **__: None)
     optimizer = optimizer(with_muon(decay_groups(objective, 0.1), objective.sharding_units()), fused=True)
-    backpropagate, guard = Backpropagation(objective, meta, plan.split, torch.float32, 0), StepGuard(scales_loss=True)
-    scalars = Update(backpropagate, optimizer, guard.to("meta"), meta, clip_norm=1)(batches, 0, 1e-3)
+    grad_cache, guard = GradCache(objective, meta, plan.split, torch.float32, 0), LossScaler(scales_loss=True)
+    scalars = Update(grad_cache, optimizer, guard.to("meta"), meta, clip_norm=1)(batches, 0, 1e-3)
     assert all(scalar.is_meta for scalar in scalars.values())
     assert optimizer.state.keys() == set(objective.parameters())
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from clipmill.engine.muon import MuonWithAdamW, orthogonalised
-from clipmill.engine.optimizer import step_unless
+from clipmill.engine.optimizers import step_unless
 
 
 def test_matrices_move_as_under_torchs_muon_and_the_rest_as_under_its_adamw():

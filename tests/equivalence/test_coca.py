@@ -18,7 +18,7 @@ EXCLAIMED = {number: pair(number)[1] | {"txt": f"a !~ {caption(number)}".encode(
 def open_clips_gradients(options, *, masks=True, **weights):
     reference = Reference(options)
     loader = reference._loader
-    samples = [sample for sample, _ in read_rows(loader.source, loader.plan, 0, range(7), loader.transform.sample)]
+    samples = [sample for sample, _ in read_rows(loader.source, loader.sampler, 0, range(7), loader.transform.sample)]
     tokens, is_real = reference._tokenizer([text for _, text, _ in samples], output_mask=True)
     images = torch.stack([reference._normalise(Image.fromarray(crop.numpy())) for crop, _, _ in samples])
     assert not torch.equal(is_real, tokens != 0), "a caption should hold the padding token"

@@ -73,11 +73,11 @@ def test_both_accumulation_passes_draw_the_same_masks(runs, tmp_path, vision, op
     [batches], features = first_batches(plan, loader, CPU), []
     parts.method.objective.register_forward_hook(lambda _, __, outputs: features.append(outputs.features["images"]))
 
-    parts.update.backpropagate(batches, 0)
+    parts.update.grad_cache(batches, 0)
     first, second, _kept, first_again, second_again = features
     torch.testing.assert_close([first_again, second_again], [first, second], atol=1e-6, rtol=0)
 
-    parts.update.backpropagate(batches, 1)
+    parts.update.grad_cache(batches, 1)
     assert not torch.allclose(features[5], first, atol=1e-3), "another step should draw other masks"
 
 

@@ -6,10 +6,10 @@ from torch import nn
 
 from clipmill.contracts import Objective, Outputs
 from clipmill.distributed import join_world
-from clipmill.engine.batching import BatchSplit
-from clipmill.engine.gradients import Backpropagation
-from clipmill.engine.parallel import distribute
-from clipmill.engine.sharding import shard
+from clipmill.engine.batch_split import BatchSplit
+from clipmill.engine.ddp import distribute
+from clipmill.engine.fsdp import shard
+from clipmill.engine.grad_cache import GradCache
 from tests.support.gradients import whole
 from tests.support.processes import on_ranks
 
@@ -59,14 +59,14 @@ def rows_of(rows):
 def by_engine(has_joint_loss, micro_batches, sharded):
     with join_world("cpu") as world:
         toy, split = Toy(has_joint_loss), BatchSplit(BATCH, world.size, micro_batches)
-        backpropagate = Backpropagation(toy, world, split, torch.float32, seed=0)
+        grad_cache = GradCache(toy, world, split, torch.float32, seed=0)
         batches = [rows_of(rows) for rows in split.micro_rows(world.rank)]
         if sharded:
             shard(toy, [], world)
         else:
-            distribute(backpropagate, world, batches, 0, static_graph=False)
+            distribute(grad_cache, world, batches, 0, static_graph=False)
         toy.calls = 0
-        loss = backpropagate(batches, 0, loss_scale=torch.tensor(8.0))
+        loss = grad_cache(batches, 0, loss_scale=torch.tensor(8.0))
         return loss, [whole(p.grad) / 8 for p in toy.parameters() if p.grad is not None], toy.calls
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 import clipmill
 from clipmill.cli import main
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.evaluation import imagenet
 from clipmill.shards.writer import write_classification_set
 from clipmill.sources.records import Alone

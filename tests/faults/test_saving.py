@@ -15,7 +15,7 @@ from clipmill.checkpoint.store import CheckpointStore
 from clipmill.engine.update import Update
 from clipmill.errors import ClipmillError
 from clipmill.evaluation.zeroshot import ZeroShot
-from clipmill.hooks.health import Health
+from clipmill.hooks.health import HealthHook
 from tests.support import sabotage
 from tests.support.proxy import Proxy
 
@@ -59,7 +59,7 @@ def test_training_goes_on_during_a_save_which_keeps_the_state_of_its_step(runs, 
 def test_a_save_under_way_is_complete_before_an_error_is_raised(runs, monkeypatch):
     save = CheckpointStore.save
     monkeypatch.setattr(CheckpointStore, "save", lambda *arguments: (time.sleep(1), save(*arguments)))
-    monkeypatch.setattr(Health, "after_step", lambda _, state, *__: 1 / (state.step - 3))
+    monkeypatch.setattr(HealthHook, "after_step", lambda _, state, *__: 1 / (state.step - 3))
     with pytest.raises(ZeroDivisionError):
         runs.train(save_every_steps=2)
     assert runs.saved_steps() == [2]

@@ -6,18 +6,10 @@ import torch
 from safetensors.torch import save_file
 
 import clipmill
-from clipmill.config.schema import ModelOptions
 from clipmill.errors import InputError
-from clipmill.models.build import build_model
-from tests.support.samples import (
-    TINY_CONVNEXT,
-    TINY_RESNET,
-    TINY_TEXT,
-    TINY_VIT,
-    picture,
-    tiny_model,
-    word_tokenizer,
-)
+from clipmill.models.factory import build_model
+from clipmill.options.common import ModelOptions
+from tests.support.samples import TINY_CONVNEXT, TINY_RESNET, TINY_TEXT, TINY_VIT, picture, tiny_model, word_tokenizer
 
 
 def build(name, **options):

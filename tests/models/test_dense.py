@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import clipmill
-from clipmill.models.dense import dense_tower
-from clipmill.models.pooling import select_cells
+from clipmill.towers.dense import dense_tower
+from clipmill.towers.roi_pool import select_cells
 from tests.support.published import tiny_transformers_model
 from tests.support.regions import TINY_EVA, weighted_model
 from tests.support.samples import TINY_CONVNEXT, TINY_RESNET, TINY_VIT, picture, tiny_model

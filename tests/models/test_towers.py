@@ -3,11 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clipmill.config.schema import ModelOptions
-from clipmill.models import fast_towers
-from clipmill.models.build import build_model
-from clipmill.models.packing import pack_captions
-from clipmill.models.towers import Towers
+from clipmill.models.factory import build_model
+from clipmill.options.common import ModelOptions
+from clipmill.towers import fast_open_clip
+from clipmill.towers.dual_encoder import Towers
+from clipmill.towers.text_batches import pack_captions
 from tests.support.gradients import relative_error
 from tests.support.samples import TINY_TEXT, TINY_VIT, caption, tiny_model
 
@@ -93,6 +93,6 @@ def test_the_fast_route_is_taken_exactly_where_it_is_exact(tmp_path, vision, tex
 
 
 def test_a_fast_route_that_disagrees_with_the_stock_one_steps_aside(tmp_path, monkeypatch):
-    monkeypatch.setattr(fast_towers, "_own_caption_mask", lambda *_: None)
+    monkeypatch.setattr(fast_open_clip, "_own_caption_mask", lambda *_: None)
     towers, _ = towers_of(tmp_path)
     assert towers.routes["image"] == "fast" and "differs" in towers.routes["text"] and towers.fast_text is None

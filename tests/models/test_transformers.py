@@ -7,11 +7,11 @@ import transformers
 from PIL import Image
 
 import clipmill
-from clipmill.config.schema import ModelOptions
 from clipmill.data.loader import read_rows
 from clipmill.distributed import World
 from clipmill.errors import InputError
-from clipmill.models.build import build_model
+from clipmill.models.factory import build_model
+from clipmill.options.common import ModelOptions
 from tests.support.gradients import assembled, assert_same_gradients, engine_gradients
 from tests.support.processes import on_ranks
 from tests.support.published import embed, embed_with_transformers, tiny_encoders, tiny_transformers_model
@@ -36,7 +36,7 @@ def test_embeddings_are_transformers_own_from_the_folder_and_from_a_checkpoint_a
 def test_loss_and_gradients_are_transformers_own(runs, tmp_path, kind):
     options = runs.options | {"model": tiny_transformers_model(tmp_path, kind), "global_batch_size": 13}
     _, _, loader = assembled(options, World(torch.device("cpu")))
-    rows = [row for row, _ in read_rows(loader.source, loader.plan, 0, range(13), loader.transform.sample)]
+    rows = [row for row, _ in read_rows(loader.source, loader.sampler, 0, range(13), loader.transform.sample)]
     model, processor = (
         transformers.AutoModel.from_pretrained(tmp_path),
         transformers.AutoProcessor.from_pretrained(tmp_path),

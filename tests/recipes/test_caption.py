@@ -18,15 +18,7 @@ from clipmill.errors import InputError
 from clipmill.evaluation.caption_metrics import caption_scores
 from tests.support.gradients import assembled, assert_same_gradients, engine_gradients
 from tests.support.published import tiny_encoders, tiny_transformers_model
-from tests.support.samples import (
-    TINY_CONVNEXT,
-    TINY_RESNET,
-    caption,
-    encode,
-    pair_shards,
-    picture,
-    tiny_model,
-)
+from tests.support.samples import TINY_CONVNEXT, TINY_RESNET, caption, encode, pair_shards, picture, tiny_model
 
 CPU = World(torch.device("cpu"))
 
@@ -47,7 +39,7 @@ def summed_loss(loaded, image, text, smoothing=0.0):
 def test_the_loss_is_the_smoothed_mean_over_all_real_tokens(runs):
     plan, parts, loader = assembled(runs.options, CPU)
     built = parts.built
-    samples = [sample for sample, _ in read_rows(loader.source, loader.plan, 0, range(12), loader.transform.sample)]
+    samples = [sample for sample, _ in read_rows(loader.source, loader.sampler, 0, range(12), loader.transform.sample)]
     loaded = built.model, built.transform, built.tokenizer
     terms = [summed_loss(loaded, Image.fromarray(crop.numpy()), text, 0.1) for crop, text, _ in samples]
     assert len({count for _, count in terms}) > 3

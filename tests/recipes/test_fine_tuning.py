@@ -8,11 +8,11 @@ from open_clip.loss import DistillClipLoss
 from PIL import Image
 
 import clipmill
-from clipmill.config.schema import ModelOptions
 from clipmill.data.loader import read_rows
 from clipmill.distributed import World
-from clipmill.models.build import build_model
-from clipmill.models.packing import bucket_captions
+from clipmill.models.factory import build_model
+from clipmill.options.common import ModelOptions
+from clipmill.towers.text_batches import bucket_captions
 from tests.support.gradients import Reference, assembled, assert_same_gradients, engine_gradients, first_batches
 from tests.support.processes import on_ranks
 from tests.support.published import embed, tiny_encoders, tiny_transformers_model
@@ -108,7 +108,7 @@ def test_recomputed_blocks_get_no_backward_pass_where_they_are_frozen(runs, tmp_
     plan, parts, loader = assembled(runs.options | options, ALONE)
     blocks, needs_gradient = parts.built.model.text_model.encoder.layer, []
     blocks[0].output.register_forward_hook(lambda _, inputs, output: needs_gradient.append(output.requires_grad))
-    parts.update.backpropagate(first_batches(plan, loader, ALONE)[0], 0)
+    parts.update.grad_cache(first_batches(plan, loader, ALONE)[0], 0)
     assert set(needs_gradient) == {False} and blocks[2].output.dense.weight.grad.any()
 
 
@@ -194,15 +194,17 @@ def test_a_pretrained_model_gets_a_gentler_rate_unless_told_otherwise(runs, cli,
 
 def test_distillation_has_open_clips_gradients_and_the_teachers_own_inputs(runs, tmp_path):
     name = tiny_model(tmp_path, TINY_VIT | {"image_size": 24}, TINY_TEXT | {"context_length": 9}, embed_dim=6)
-    teacher, _, normalise = open_clip.create_model_and_transforms(name, image_mean=(0.2,) * 3)
+    teacher, _, normalize = open_clip.create_model_and_transforms(name, image_mean=(0.2,) * 3)
     settings = (tmp_path / "open_clip_config.json").read_text()[:-1] + ', "preprocess_cfg": {"mean": [0.2, 0.2, 0.2]}}'
     (tmp_path / "open_clip_config.json").write_text(settings)
     torch.save(teacher.state_dict(), tmp_path / "teacher.pt")
     options = runs.options | {"distill_model": name, "distill_pretrained": tmp_path / "teacher.pt", "accum_freq": 3}
 
     _, _, loader = assembled(options, ALONE)
-    rows = [theirs for (_, theirs), _ in read_rows(loader.source, loader.plan, 0, range(12), loader.transform.sample)]
-    images = torch.stack([normalise(Image.fromarray(crop.numpy())) for crop, _, _ in rows])
+    rows = [
+        theirs for (_, theirs), _ in read_rows(loader.source, loader.sampler, 0, range(12), loader.transform.sample)
+    ]
+    images = torch.stack([normalize(Image.fromarray(crop.numpy())) for crop, _, _ in rows])
     with torch.no_grad():
         taught = teacher(images, open_clip.get_tokenizer(name)([text for _, text, _ in rows]))
     student = Reference(runs.options)
@@ -227,11 +229,13 @@ def test_joined_encoders_are_transformers_dual_encoder_and_skip_padding(runs, tm
     torch.testing.assert_close(model.text_model.state_dict(), theirs.text_model.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(model.vision_model.state_dict(), theirs.vision_model.state_dict(), rtol=0, atol=0)
     theirs.load_state_dict(model.state_dict())
-    texts = [text for (_, text, _), _ in read_rows(loader.source, loader.plan, 0, range(12), loader.transform.sample)]
+    texts = [
+        text for (_, text, _), _ in read_rows(loader.source, loader.sampler, 0, range(12), loader.transform.sample)
+    ]
     inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "text")(texts, padding=True, return_tensors="pt")
     pixels = (batch["images"].permute(0, 3, 1, 2) / 255 - 0.4) / 0.5
     expected = theirs(**inputs, pixel_values=pixels, return_loss=True).loss
-    torch.testing.assert_close(parts.update.backpropagate([batch], 0), expected.detach())
+    torch.testing.assert_close(parts.update.grad_cache([batch], 0), expected.detach())
 
 
 def test_encoders_without_a_pooled_vector_train_and_their_export_is_refused_by_name(runs, cli, tmp_path):

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clipmill
-from clipmill.config.files import read_options, to_yaml
-from clipmill.config.imports import create
 from clipmill.config.layers import merge_layers
 from clipmill.errors import InputError
+from clipmill.options.import_paths import create
+from clipmill.options.yaml_files import read_options, to_yaml
 from tests.support import outside
 from tests.support.samples import picture
 

@@ -14,14 +14,14 @@ import torch.nn.functional as F
 from PIL import Image
 
 import clipmill
-from clipmill.config.files import read_options, shipped_config
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
 from clipmill.data.regions import GridCells, canvas_of, crops_of, enlarged, grid_shapes
 from clipmill.demos import regions as demo
 from clipmill.distributed import World
-from clipmill.engine.gradients import Backpropagation
+from clipmill.engine.grad_cache import GradCache
 from clipmill.evaluation.panoptic import REGION_METRICS
+from clipmill.options.yaml_files import read_options, shipped_config
 from clipmill.recipes.regions.teachers import Teacher
 from clipmill.report.gallery import read_gallery
 from clipmill.shards.writer import write_shards
@@ -177,8 +177,8 @@ def test_a_step_never_waits_for_the_device(runs, jobs, recipe):
     vars(objective).update({name: t.to("meta") for name, t in vars(objective).items() if torch.is_tensor(t)})
     if recipe != "regionclip":
         objective.teacher.towers.to("meta")
-    backpropagate = Backpropagation(objective, World(torch.device("meta")), plan.split, torch.float32, 0)
-    assert backpropagate([{name: tensor.to("meta") for name, tensor in batch.items()}], 0).is_meta
+    grad_cache = GradCache(objective, World(torch.device("meta")), plan.split, torch.float32, 0)
+    assert grad_cache([{name: tensor.to("meta") for name, tensor in batch.items()}], 0).is_meta
 
 
 def test_a_run_in_which_no_region_counts_says_so(runs, jobs, logged):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.neighbors import NearestNeighbors
 
 import clipmill
-from clipmill.data.plans import GroupedPlan
+from clipmill.data.samplers import GroupSampler
 from clipmill.losses import by_rows
 from clipmill.shards.writer import write_shards
 from tests.support.published import embed
@@ -62,7 +62,7 @@ def test_the_loss_and_its_gradient_are_the_dense_formulas_in_any_shares(monkeypa
 @given(st.lists(st.integers(0, 9), min_size=2, max_size=8), st.integers(2, 4), st.integers(1, 5), st.integers(0, 99))
 def test_a_plan_takes_distinct_items_of_each_group_in_turn_however_it_is_divided(extras, items, per_batch, seed):
     starts = np.cumsum([0, *(items + extra for extra in extras)])
-    plan, size = GroupedPlan(starts, items, items * per_batch, seed), items * per_batch
+    plan, size = GroupSampler(starts, items, items * per_batch, seed), items * per_batch
     refs = [ref for step in range(2 * len(extras)) for ref in plan.refs(step, range(size))]
     assert refs[:size] == plan.refs(0, range(1)) + plan.refs(0, range(1, size))
     slots = np.array([ref.record for ref in refs]).reshape(-1, items)

@@ -148,7 +148,7 @@ def test_a_failed_launch_leaves_a_report_in_its_bucket(runs, bucket, tmp_path, c
 
 def test_a_failure_to_draw_does_not_fail_the_run(runs, monkeypatch, logged):
     for name in ("draw_page", "write_gallery"):
-        monkeypatch.setattr(f"clipmill.run.reporting.{name}", lambda *_: 1 / 0)
+        monkeypatch.setattr(f"clipmill.run.launch_report.{name}", lambda *_: 1 / 0)
     assert runs.train(max_steps=1).finished
     assert sum("ZeroDivisionError" in line for line in logged) == 2
 

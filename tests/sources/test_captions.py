@@ -5,9 +5,9 @@ import open_clip
 import pytest
 import torch
 
-from clipmill.config.schema import DataOptions
-from clipmill.data.tokens import tokenize
+from clipmill.data.tokenization import tokenize
 from clipmill.errors import DamagedSampleError
+from clipmill.options.common import DataOptions
 from clipmill.sources.captions import Captions
 from clipmill.sources.records import Record
 
@@ -54,7 +54,7 @@ def test_unusable_captions_are_named(members, options, reason):
 
 
 def test_huge_captions_and_many_words_do_not_burden_the_tokenizer(monkeypatch):
-    monkeypatch.setattr("clipmill.data.tokens._MAX_REMEMBERED_WORDS", 10)
+    monkeypatch.setattr("clipmill.data.tokenization._MAX_REMEMBERED_WORDS", 10)
     ours, reference = open_clip.SimpleTokenizer(context_length=8), open_clip.SimpleTokenizer(context_length=8)
     assert torch.equal(tokens(ours, ["cat" + " " * 999 + "dog " * 10**6]), reference(["cat" + " dog" * 9]))
     for number in range(60):

@@ -7,11 +7,11 @@ import time
 
 import pytest
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import ClipmillError, InputError
 from clipmill.shards.patterns import find_shards
 from clipmill.shards.writer import write_shards
-from clipmill.sources.opening import open_parts
+from clipmill.sources.autodetect import open_parts
 from clipmill.sources.records import Alone
 from tests.support.pools import all_bytes, make_pool, save_uids
 from tests.support.proxy import Proxy, serve_folder

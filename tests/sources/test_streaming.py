@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from clipmill import parallel
 from clipmill.errors import ClipmillError, InputError
 from clipmill.shards.members import NeededMembers
-from clipmill.sources.streaming import Stream, samples_of
+from clipmill.sources.stream import Stream, samples_of
 from tests.support.samples import pair_shards, tar_bytes, write_tar
 
 MEMBERS = [(f"{n}.{extension}", b"%d" % n * 300) for n in range(4) for extension in ("jpg", "txt")]

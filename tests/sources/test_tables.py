@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
-from clipmill.sources.opening import open_listing
+from clipmill.sources.autodetect import open_file_list
 
 CLEAN = [("pics/a.png", "NA"), ("pics/b.png", "007"), ("pics/é.png", 'a café, "open"\nlate')]
 
@@ -30,7 +30,7 @@ def root(tmp_path_factory):
 def listed(root, content, name="t.csv", **options):
     if content is not None:
         (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return open_listing(str(root / name), TrainConfig(**options))
+    return open_file_list(str(root / name), TrainConfig(**options))
 
 
 def pairs(*arguments, **options):

@@ -10,7 +10,7 @@ import torch
 import clipmill
 from clipmill.cli import main
 from clipmill.config.resolve import resolve
-from clipmill.data.plans import ShuffledPlan
+from clipmill.data.samplers import ShuffleSampler
 from clipmill.shards.index import build_index, read_index
 from clipmill.shards.manifest import read_manifest
 from clipmill.storage.journal import Journal
@@ -59,7 +59,7 @@ def test_a_stored_manifest_reads_and_verifies(tmp_path, capsys):
 
 
 def test_the_order_and_the_default_name_that_stored_runs_rely_on():
-    assert [ref.record for ref in ShuffledPlan(12_800_000, 4096, 1, 0).refs(3000, range(3))] == [
+    assert [ref.record for ref in ShuffleSampler(12_800_000, 4096, 1, 0).refs(3000, range(3))] == [
         3138599,
         3777391,
         2378723,

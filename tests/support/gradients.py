@@ -12,18 +12,18 @@ from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
 from clipmill.data.loader import StepLoader, read_rows
 from clipmill.distributed import World, join_world
-from clipmill.engine.parallel import distribute
+from clipmill.engine.ddp import distribute
 from clipmill.engine.precision import cuda_kernels
 from clipmill.run.assembly import assemble
 from clipmill.run.folder import RunFolder
-from clipmill.run.planning import plan_run
+from clipmill.run.plan import plan_run
 
 
 def assembled(options, world):
     config = resolve(merge_layers(("", options)))
     plan = plan_run(config, RunFolder.of(config), world)
     parts = assemble(plan, world)
-    return plan, parts, StepLoader(plan.data.source, plan.data.plan(plan.config), parts.method.transform)
+    return plan, parts, StepLoader(plan.data.source, plan.data.sampler(plan.config), parts.method.transform)
 
 
 def first_batches(plan, loader, world, steps=1):
@@ -41,10 +41,10 @@ def engine_gradients(cases, device="cpu", backend=None):
     with join_world(device, backend, own_gpu_only=True) as world, cuda_kernels(world.device, deterministic=True):
         for options in cases:
             plan, parts, loader = assembled(options, world)
-            [batches], backpropagate = first_batches(plan, loader, world), parts.update.backpropagate
+            [batches], grad_cache = first_batches(plan, loader, world), parts.update.grad_cache
             if world.is_distributed and not plan.config.fsdp:
-                distribute(backpropagate, world, batches, 0, static_graph=parts.update.static_graph)
-            loss = backpropagate(batches, 0)
+                distribute(grad_cache, world, batches, 0, static_graph=parts.update.static_graph)
+            loss = grad_cache(batches, 0)
             trained = [(name, p) for name, p in parts.built.model.named_parameters() if p.requires_grad]
             gradients = {name: whole(p.grad).cpu() for name, p in trained}
             results.append((float(loss), gradients, parts.method.summary))
@@ -67,7 +67,9 @@ class Reference:
 
     def outputs(self, step):
         loader, rows = self._loader, range(self._plan.split.global_size)
-        samples = [sample for sample, _ in read_rows(loader.source, loader.plan, step, rows, loader.transform.sample)]
+        samples = [
+            sample for sample, _ in read_rows(loader.source, loader.sampler, step, rows, loader.transform.sample)
+        ]
         images = torch.stack([self._normalise(Image.fromarray(crop.numpy())) for crop, _, _ in samples])
         return self.model(images, self._tokenizer([text for _, text, _ in samples]))
 

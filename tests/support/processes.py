@@ -12,7 +12,7 @@ from pathlib import Path
 from tools.s3_server import free_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["clipmill.run.training", "pytest", "tests.support.warm"])
+_CONTEXT.set_forkserver_preload(["clipmill.run.trainer", "pytest", "tests.support.warm"])
 
 
 class Job:

@@ -7,7 +7,7 @@ import signal
 import tempfile
 import threading
 
-from clipmill.checkpoint import background, sealed
+from clipmill.checkpoint import background, checksum
 from clipmill.data.loader import StepLoader
 from clipmill.engine.update import Update
 from clipmill.errors import ClipmillError
@@ -44,14 +44,14 @@ def die_in_step(step):
 
 def die_while_saving(step):
     """Part of the way through a file of the checkpoint of `step`, on disk."""
-    write = sealed.HashingWriter.write
+    write = checksum.HashingWriter.write
 
     def dying_write(self, data):
         if f"step_{step}.pt" in self._file.name and self.tell() > 100_000:
             os.kill(os.getpid(), signal.SIGKILL)
         return write(self, data)
 
-    sealed.HashingWriter.write = dying_write
+    checksum.HashingWriter.write = dying_write
 
 
 def limit_file_size():

@@ -10,7 +10,7 @@ import torch.utils.tensorboard  # noqa: F401
 import transformers.models.clip.modeling_clip  # noqa: F401
 
 import clipmill.cli.train
-import clipmill.run.training  # noqa: F401
+import clipmill.run.trainer  # noqa: F401
 
 _build_tokenizer = open_clip.factory.SimpleTokenizer
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clipmill.config.captioning import SearchOptions
-from clipmill.losses.tokens import token_losses, usual_chunk
+from clipmill.losses.token_loss import token_losses, usual_chunk
 from clipmill.models.captioning.parts import Decoder, DecoderSizes
 from clipmill.models.captioning.search import Search
 from clipmill.models.captioning.transformer import TransformerDecoder

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from open_clip.loss import ClipLoss, SigLipLoss
 
 from clipmill.config.resolve import resolve
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.data.loader import StepLoader
 from clipmill.distributed import join_world
 from clipmill.engine.precision import autocast, compute_dtype, cuda_kernels
@@ -23,7 +23,7 @@ from clipmill.losses.clip import clip_loss
 from clipmill.losses.siglip import siglip_loss
 from clipmill.run.assembly import assemble
 from clipmill.run.folder import RunFolder
-from clipmill.run.planning import plan_run
+from clipmill.run.plan import plan_run
 from tools.bench.end_to_end import Job
 
 
@@ -60,10 +60,10 @@ def step_cost(side: str, job: Job, steps: int) -> tuple[float, float, float]:
         own = config.model_copy(update={"fast_towers": is_ours, "torchcompile": is_ours and job.compiled})
         plan = plan_run(own, RunFolder.of(own), world)
         parts = assemble(plan, world)
-        loader = StepLoader(plan.data.source, plan.data.plan(plan.config), parts.method.transform)
+        loader = StepLoader(plan.data.source, plan.data.sampler(plan.config), parts.method.transform)
         with loader.stream(range(steps), plan.split.micro_rows(0), 0, world.device) as data:
             batches = [step.micro_batches for step in data]
-        flops = sum(parts.update.backpropagate.count_flops(batch, 0) for [batch] in batches)
+        flops = sum(parts.update.grad_cache.count_flops(batch, 0) for [batch] in batches)
         update = parts.update if is_ours else _stock_update(parts.built.model, batches, config, world.device)
 
         def some_steps() -> None:

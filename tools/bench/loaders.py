@@ -38,11 +38,11 @@ def _own_batches(flags: list[str]) -> Iterator[Any]:
     from clipmill.data.loader import StepLoader
     from clipmill.distributed import join_world
     from clipmill.run.assembly import assemble
-    from clipmill.run.planning import plan_alone
+    from clipmill.run.plan import plan_alone
 
     plan = plan_alone(resolve(merge_layers(("", dict(flag.split("=", 1) for flag in flags)))), 1)
     with join_world("cpu") as world:
-        loader = StepLoader(plan.data.source, plan.data.plan(plan.config), assemble(plan, world).method.transform)
+        loader = StepLoader(plan.data.source, plan.data.sampler(plan.config), assemble(plan, world).method.transform)
         with loader.stream(range(plan.schedule.total_steps), plan.split.micro_rows(0), 0, world.device) as data:
             yield from data
 

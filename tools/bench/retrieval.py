@@ -21,9 +21,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.distributed import World
-from clipmill.evaluation.encoding import Encoder
+from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.retrieval import RetrievalTask
 from clipmill.shards.writer import write_shards
 

@@ -52,17 +52,17 @@ def plan_as_the_first_rank(folder: Path) -> None:
     import torch
 
     from clipmill.config.resolve import resolve
-    from clipmill.config.schema import TrainConfig
+    from clipmill.config.train_config import TrainConfig
     from clipmill.distributed import World
     from clipmill.run.folder import RunFolder
-    from clipmill.run.planning import format_summary, plan_run
+    from clipmill.run.plan import format_summary, plan_run
 
     imported, imported_mb = time.perf_counter(), _peak_mb()
     options: dict[str, Any] = {"scale": "xlarge", "train_data": folder, "output_dir": folder, "read_run": 32}
     config = resolve(TrainConfig(**options, device_memory=40))
     plan = plan_run(config, RunFolder.of(config), World(torch.device("cuda"), rank=0, size=RANKS))
     fingerprint = plan.data.describe()["fingerprint"]
-    refs = plan.data.plan(plan.config).refs(plan.schedule.total_steps - 1, plan.split.rows(0))
+    refs = plan.data.sampler(plan.config).refs(plan.schedule.total_steps - 1, plan.split.rows(0))
     ended = time.perf_counter()
     print(*format_summary(plan.summary()), sep="\n")
     print(f"\nThe data's fingerprint is {fingerprint}; the last step's {len(refs)} rows begin at {refs[0].record:,}.")

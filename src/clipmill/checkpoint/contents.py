@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from clipmill.checkpoint.fetching import LocalCopy
+from clipmill.checkpoint.download import LocalCopy
 from clipmill.checkpoint.sharded import Moments, read_moments
 from clipmill.contracts import Average, TrainState
 from clipmill.distributed import World
-from clipmill.models.lora import merge_adapters, stock_name
 from clipmill.storage.urls import Place
+from clipmill.towers.lora import merge_adapters, stock_name
 
 FORMAT_VERSION = 1
 AVERAGED_WEIGHTS = "state_dict_ema"

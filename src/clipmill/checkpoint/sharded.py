@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 
-from clipmill.checkpoint.sealed import hashing
+from clipmill.checkpoint.checksum import hashing
 from clipmill.distributed import World
 from clipmill.errors import InputError
 from clipmill.storage.files import publish

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from clipmill.checkpoint.checksum import have_same_seal, save_sealed
 from clipmill.checkpoint.contents import Snapshot
-from clipmill.checkpoint.sealed import have_same_seal, save_sealed
 from clipmill.checkpoint.sharded import HEAD, write_moments
 from clipmill.distributed import World
 from clipmill.errors import ClipmillError

@@ -97,7 +97,7 @@ def _dispatch(words: list[str]) -> None:
 
 
 def _refuse_unknown_flags(words: list[str], parser: argparse.ArgumentParser, *, is_open_clips: bool) -> None:
-    from clipmill.config.peers import refuse_if_missing
+    from clipmill.options.open_clip_compat import refuse_if_missing
 
     known = parser._option_string_actions
     for word in words:

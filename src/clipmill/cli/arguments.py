@@ -7,7 +7,8 @@ from typing import Any
 from clipmill.config.flags import add_flags, typed_options
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import with_absolute_paths
-from clipmill.config.schema import READING_OPTIONS, TrainConfig
+from clipmill.config.train_config import TrainConfig
+from clipmill.options.common import READING_OPTIONS
 from clipmill.parallel import usable_cores
 
 

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = merge_layers(("", typed_options(arguments) | {"model": arguments.model}))
 
-    from clipmill.sources.pictures import find_pictures
+    from clipmill.sources.image_files import find_pictures
 
     pictures = find_pictures(arguments.images)
 

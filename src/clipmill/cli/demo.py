@@ -2,12 +2,13 @@ import argparse
 import json
 from pathlib import Path
 
-from clipmill.config.files import read_options, shipped_config
 from clipmill.config.flags import add_train_flags, typed_options
 from clipmill.config.layers import merge_layers
-from clipmill.config.resolve import absolute, resolve
+from clipmill.config.resolve import resolve
 from clipmill.demos import demo_for
 from clipmill.errors import InputError
+from clipmill.options.paths import absolute
+from clipmill.options.yaml_files import read_options, shipped_config
 from clipmill.storage.lock import exclusive_use
 from clipmill.storage.urls import is_url
 
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     from clipmill.report.page import REPORT
     from clipmill.report.scores import PREFIX
     from clipmill.run.folder import RunFolder
-    from clipmill.run.training import train
+    from clipmill.run.trainer import train
 
     result = train(config)
     key, lines = PREFIX + demo.metric, RunFolder.of(config).evaluations()

@@ -8,9 +8,11 @@ from clipmill.config.captioning import SearchOptions
 from clipmill.config.flags import add_flags, typed_options
 from clipmill.config.layers import merge_layers
 from clipmill.config.regions import EVALUATING_REGIONS, PanopticOptions
-from clipmill.config.resolve import absolute
-from clipmill.config.schema import READING_OPTIONS, ModelOptions, TrainConfig, flag_of
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
+from clipmill.options.base import flag_of
+from clipmill.options.common import READING_OPTIONS, ModelOptions
+from clipmill.options.paths import absolute
 from clipmill.report.scores import is_fraction
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import is_first_process, log, printable
@@ -92,7 +94,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = config_of(arguments)
     output_dir = _output_dir(arguments) if arguments.data_dir else None
 
-    from clipmill.run.evaluation import Weights, evaluate, evaluate_suite
+    from clipmill.run.evaluate import Weights, evaluate, evaluate_suite
 
     weights, show = (
         Weights(arguments.ema, arguments.alpha, arguments.allow_import),

@@ -4,8 +4,8 @@ import json
 from clipmill.cli.arguments import add_allow_import, number_in
 from clipmill.config.flags import add_flags, typed_options
 from clipmill.config.layers import merge_layers
-from clipmill.config.resolve import absolute
-from clipmill.config.schema import ModelOptions
+from clipmill.options.common import ModelOptions
+from clipmill.options.paths import absolute
 from clipmill.storage.urls import place_of
 
 FORMATS = ("open_clip", "transformers", "sentence-transformers", "captioner")
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = merge_layers(("", typed_options(arguments) | {"model": arguments.model}))
     folder, library = place_of(absolute(arguments.output_dir)), arguments.format
 
-    from clipmill.run.exporting import export_model
+    from clipmill.run.export_model import export_model
 
     error = export_model(
         config,

@@ -3,7 +3,7 @@ import json
 
 from clipmill.config.flags import add_flags, typed_options
 from clipmill.config.layers import merge_layers
-from clipmill.config.resolve import absolute
+from clipmill.options.paths import absolute
 from clipmill.parallel import usable_cores
 
 

@@ -2,7 +2,7 @@ import argparse
 import json
 
 from clipmill.cli.arguments import add_reading_flags, add_workers, number_in, reading_config
-from clipmill.config.resolve import absolute
+from clipmill.options.paths import absolute
 from clipmill.storage.journal import REJECTED
 from clipmill.storage.urls import place_of
 

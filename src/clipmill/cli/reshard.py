@@ -5,10 +5,10 @@ import re
 from dataclasses import fields
 
 from clipmill.cli.arguments import add_workers, number_in
-from clipmill.config.resolve import absolute
-from clipmill.config.schema import DEFAULT_MAX_IMAGE_PIXELS
 from clipmill.curation.reshard_options import ReshardOptions
 from clipmill.errors import InputError
+from clipmill.options.common import DEFAULT_MAX_IMAGE_PIXELS
+from clipmill.options.paths import absolute
 from clipmill.storage.urls import place_of
 from clipmill.terminal import log
 

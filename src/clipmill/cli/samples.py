@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from clipmill.run.samples import list_samples
+    from clipmill.run.step_samples import list_samples
 
     for entry in list_samples(arguments.run, arguments.step, typed_options(arguments), arguments.allow_import):
         replaces = f" (replaces {entry['replaces']})" if entry["replaces"] else ""

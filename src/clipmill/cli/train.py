@@ -2,13 +2,13 @@ import argparse
 import json
 import os
 
-from clipmill.config.files import read_options, to_yaml
 from clipmill.config.flags import add_train_flags, typed_options
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
 from clipmill.config.scales import with_scale
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
+from clipmill.options.yaml_files import read_options, to_yaml
 from clipmill.terminal import is_first_process
 
 
@@ -46,14 +46,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _plan(config: TrainConfig, world_size: int, *, as_json: bool) -> str:
-    from clipmill.run.planning import format_summary, plan_alone
+    from clipmill.run.plan import format_summary, plan_alone
 
     plan = plan_alone(config, world_size)
     return json.dumps(plan.as_json()) if as_json else "\n".join(format_summary(plan.summary()))
 
 
 def _train(config: TrainConfig, *, as_json: bool) -> str:
-    from clipmill.run.training import train
+    from clipmill.run.trainer import train
 
     result = train(config)
     return json.dumps(vars(result) | {"finished": result.finished}, default=str) if as_json else str(result.folder)

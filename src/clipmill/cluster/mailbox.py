@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from clipmill.placement import placement
+from clipmill.distributed_env import rank_from_env
 
 VARIABLE = "CLIPMILL_MAILBOX"
 
@@ -37,7 +37,7 @@ class Mailbox:
         return (self.folder / "interrupted").exists()
 
     def note_exit(self, code: int) -> None:
-        self._post(f"exit.{place.rank if (place := placement()) else 0}", str(code))
+        self._post(f"exit.{place.rank if (place := rank_from_env()) else 0}", str(code))
 
     def exit_codes(self) -> set[int]:
         return {int(path.read_text() or 1) for path in self.folder.glob("exit.*")}

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from clipmill.distributed_env import RankInfo
 from clipmill.errors import ClipmillError, InputError, first_line
-from clipmill.placement import Placement
 
 _PORTS = range(15000, 30000)  # below those that Linux hands out to clients
 _ADVICE = (
@@ -45,7 +45,7 @@ def meeting_point() -> tuple[str, int]:
     return host, int(port)
 
 
-def meet(place: Placement, timeout: float) -> Meeting:
+def meet(place: RankInfo, timeout: float) -> Meeting:
     """Return once every rank has come."""
     if not 0 <= place.rank < place.size:
         raise InputError("RANK must be a number from 0 to WORLD_SIZE - 1. Correct them, or unset both to run alone.")
@@ -98,7 +98,7 @@ def _await_server(host: str, port: int, deadline: float) -> None:
     raise TimeoutError(f"rank 0 never came ({reason})")
 
 
-def _call_roll(store: Any, place: Placement, deadline: float) -> str:
+def _call_roll(store: Any, place: RankInfo, deadline: float) -> str:
     """Returns a prefix for this attempt's keys.
 
     torchrun keeps its store through restarts, and its nodes count restarts differently. So rank 0 numbers the

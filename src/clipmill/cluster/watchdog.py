@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 
 from clipmill.cluster.rendezvous import name_ranks
+from clipmill.distributed_env import RankInfo
 from clipmill.errors import ClipmillError, first_line
-from clipmill.placement import Placement
 from clipmill.terminal import log, printable
 
 _MISSED_PULSES = 5  # enough to tell who is gone, once a connection is known to have broken
@@ -86,7 +86,7 @@ class Diagnosis:
 
 
 class Watchdog:
-    def __init__(self, store: dist.Store, place: Placement, device: torch.device, timeout: float) -> None:
+    def __init__(self, store: dist.Store, place: RankInfo, device: torch.device, timeout: float) -> None:
         self._store = store
         self._place = place
         self._device = device

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from clipmill.config.captioning import DECODER_LABEL, EXPORTED_WEIGHTS
-from clipmill.config.files import read_options
 from clipmill.config.layers import merge_layers
-from clipmill.config.schema import ModelOptions, TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
+from clipmill.options.common import ModelOptions
+from clipmill.options.yaml_files import read_options
 
 _LATEST = "checkpoints/epoch_latest.pt"
 # A run's `tokenizer` may be an import path, which only the user may name.

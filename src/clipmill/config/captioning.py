@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from clipmill.config.options import Options, changed_among, flag_of, option, parameters
-from clipmill.config.values import Amount, Count, ImportPath, Location, Parameters, PositiveCount, ProperShare
 from clipmill.errors import InputError
+from clipmill.options.base import Options, changed_among, flag_of, option, parameters
+from clipmill.options.values import Amount, Count, ImportPath, Location, Parameters, PositiveCount, ProperShare
 
 # Ends the `--model` of a captioner whose encoder comes from elsewhere, so that it only names the run.
 DECODER_LABEL = "+decoder"

@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from clipmill.config.captioning import caption_defaults, refuse_caption_options, refuse_coca_options
-from clipmill.config.imports import DATASET, is_import_path
 from clipmill.config.regions import region_defaults
-from clipmill.config.schema import TrainConfig, flag_of
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
+from clipmill.options.base import flag_of
+from clipmill.options.import_paths import DATASET, is_import_path
 
 _GROUP_OPTIONS = ("group_key", "groups_per_batch", "items_per_group", "temperature")
 _CONTRASTIVE_OPTIONS = ("distill_model", "subset", "stream", "train_data_upsampling_factors", "blur_field")

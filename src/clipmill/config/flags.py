@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from clipmill.config import peers
-from clipmill.config.schema import OPTION_GROUPS, Augmentation, TrainConfig, flag_of
+from clipmill.config.train_config import OPTION_GROUPS, TrainConfig
+from clipmill.options import open_clip_compat
+from clipmill.options.base import flag_of
+from clipmill.options.common import Augmentation
 
 _PREFIX = "option:"
 
@@ -15,13 +17,13 @@ _PREFIX = "option:"
 def add_train_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> None:
     for group in OPTION_GROUPS:
         section = parser if hidden else parser.add_argument_group(group.__doc__)
-        for name, field in group.model_fields.items():
-            _add_flag(section, name, field, hidden)
-    for alias in peers.ALIASES:
+        for name in group.model_fields:
+            _add_flag(section, name, TrainConfig.model_fields[name], hidden)
+    for alias in open_clip_compat.ALIASES:
         _add_hidden(parser, alias, alias)
-    for name in peers.NEEDLESS_SWITCHES:
+    for name in open_clip_compat.NEEDLESS_SWITCHES:
         _add_hidden(parser, name, name, action="store_true")
-    for name in peers.NEEDLESS_VALUES:
+    for name in open_clip_compat.NEEDLESS_VALUES:
         _add_hidden(parser, name, name)
 
 

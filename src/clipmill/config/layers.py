@@ -5,9 +5,11 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from clipmill.config import peers
-from clipmill.config.schema import Augmentation, TrainConfig, flag_of
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, did_you_mean
+from clipmill.options import open_clip_compat
+from clipmill.options.base import flag_of
+from clipmill.options.common import Augmentation
 from clipmill.terminal import log
 
 # Options that say one thing in different units: a layer that gives one overrides all of them below it.
@@ -42,7 +44,7 @@ def merge_layers(*layers: tuple[str, Mapping[str, Any]]) -> TrainConfig:
 
 def _recognise_all(options: Mapping[str, Any], origin: str) -> dict[str, Any]:
     layer = dict(filter(None, (_recognise(key, value, origin) for key, value in options.items())))
-    for alias, name in peers.ALIASES.items():
+    for alias, name in open_clip_compat.ALIASES.items():
         if (value := layer.pop(alias, None)) is not None:
             if layer.get(name) is None:
                 layer[name] = value
@@ -53,7 +55,7 @@ def _recognise_all(options: Mapping[str, Any], origin: str) -> dict[str, Any]:
 
 def _recognise(key: Any, value: Any, origin: str) -> tuple[str, Any] | None:
     name = str(key).strip().lstrip("-").replace("-", "_")
-    if name in TrainConfig.model_fields or name in peers.ALIASES:
+    if name in TrainConfig.model_fields or name in open_clip_compat.ALIASES:
         return name, value
     negated = TrainConfig.model_fields.get(name.removeprefix("no_"))
     if negated and negated.annotation in (bool, bool | None):
@@ -61,10 +63,10 @@ def _recognise(key: Any, value: Any, origin: str) -> tuple[str, Any] | None:
             return name.removeprefix("no_"), not TypeAdapter(bool).validate_python(value)
         except ValidationError:
             raise InputError(f"{flag_of(name)}{_within(origin)} must be true or false.") from None
-    if note := peers.note_for_needless(name, value):
+    if note := open_clip_compat.note_for_needless(name, value):
         log.info(f"note: {note}")
         return None
-    peers.refuse_if_missing(name)
+    open_clip_compat.refuse_if_missing(name)
     raise InputError(f"{key}{_within(origin)} is not an option.{did_you_mean(name, TrainConfig.model_fields)}")
 
 

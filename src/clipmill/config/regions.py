@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from clipmill.config.options import Options, changed_among, flag_of, option
-from clipmill.config.values import ONE_OR_MORE, Amount, Count, Location, PositiveAmount, PositiveCount, ProperShare
 from clipmill.errors import InputError
+from clipmill.options.base import Options, changed_among, flag_of, option
+from clipmill.options.values import ONE_OR_MORE, Amount, Count, Location, PositiveAmount, PositiveCount, ProperShare
 
 DEFAULT_CANVAS = 512
 DEFAULT_BOX_SIDES = (8.0, 1024.0)

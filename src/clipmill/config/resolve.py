@@ -9,14 +9,16 @@ from typing import Any
 
 from clipmill.config.caption_model import with_caption_model
 from clipmill.config.defaults import recipe_family, with_job_defaults
-from clipmill.config.imports import DATASET, is_import_path, with_absolute_file
 from clipmill.config.regions import REGION_PLACES
 from clipmill.config.scales import available_scales, with_scale
-from clipmill.config.schema import DEFINING_OPTIONS, TrainConfig, flag_of
+from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
 from clipmill.errors import InputError
+from clipmill.options.base import flag_of
+from clipmill.options.common import DEFAULT_BATCH_SIZE
+from clipmill.options.import_paths import is_import_path, with_absolute_file
+from clipmill.options.paths import absolute, absolute_model
 from clipmill.storage.urls import Place, is_url, is_within, place_of
 
-DEFAULT_BATCH_SIZE = 64
 _PLACES = (
     *("output_dir", "remote_sync", "index_cache", "cache_dir", "subset", "data_root", "word_vectors"),
     *("zeroshot_data", "imagenet_val", "imagenet_v2", *REGION_PLACES),
@@ -48,13 +50,6 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
 def run_folder(config: TrainConfig) -> Place:
     assert config.name, "the options are not resolved"
     return place_of(config.output_dir) / config.name
-
-
-def absolute(path: str) -> str:
-    """Make a local path or pattern independent of the working directory; leave URLs and commands alone."""
-    if path.startswith(DATASET):
-        return DATASET + with_absolute_file(path.removeprefix(DATASET))
-    return path if not path or re.match(r"pipe:|\w+://", path) else os.path.abspath(os.path.expanduser(path))
 
 
 def upsampling_factors(config: TrainConfig) -> list[float] | None:
@@ -120,21 +115,15 @@ def _absolute_paths(config: TrainConfig) -> dict[str, Any]:
         if re.search(r"[/.]", value := getattr(config, name) or ""):
             paths[name] = absolute(value)
     if config.distill_model:
-        paths["distill_model"] = _absolute_model(config.distill_model)
+        paths["distill_model"] = absolute_model(config.distill_model)
     for name in ("vision_model", "text_model", "tokenizer"):
         if (value := getattr(config, name)) and value != "words":
             place = value if value.startswith("local-dir:") else f"hf:{value.removeprefix('hf:')}"
-            paths[name] = _absolute_model(place).removeprefix("hf:")
+            paths[name] = absolute_model(place).removeprefix("hf:")
     for name in ("recipe", "encoder", "decoder", "tokenizer"):
         if is_import_path(value := paths.get(name) or getattr(config, name) or ""):
             paths[name] = with_absolute_file(value)
-    return paths | {"model": _absolute_model(config.model)}
-
-
-def _absolute_model(name: str) -> str:
-    kind, colon, place = name.partition(":")
-    is_folder = kind == "local-dir" or (kind == "hf" and os.path.isdir(os.path.expanduser(place)))
-    return kind + colon + absolute(place) if is_folder else name
+    return paths | {"model": absolute_model(config.model)}
 
 
 def _default_name(config: TrainConfig) -> str:

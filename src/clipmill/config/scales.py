@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from clipmill.config.files import read_options, shipped_config
 from clipmill.config.layers import merge_layers
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, did_you_mean
+from clipmill.options.yaml_files import read_options, shipped_config
 
 # DataComp's names for a scale's numbers, and ours.
 _DATACOMP_KEYS = {

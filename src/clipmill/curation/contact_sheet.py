@@ -8,9 +8,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from clipmill.curation.inspection import Inspection
 from clipmill.errors import DamagedSampleError
-from clipmill.pictures.crop import crop_box
+from clipmill.images.crop import crop_box
 from clipmill.seeds import derive_seed
-from clipmill.sources.pairs import PairReader
+from clipmill.sources.pair_reader import PairReader
 from clipmill.storage.files import publish
 
 _COLUMNS, _ROWS = 8, 4

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clipmill.config.schema import TrainConfig
 from clipmill.errors import ClipmillError, DamagedSampleError, Problem
+from clipmill.images.encode import common_extension
+from clipmill.options.common import ReadOptions
 from clipmill.parallel import map_in_order
-from clipmill.pictures.encode import common_extension
 from clipmill.seeds import derive_seed, permute
 from clipmill.shards.census import Census
 from clipmill.shards.manifest import checksum_of, read_manifest
 from clipmill.shards.patterns import find_shards
 from clipmill.shards.pool import Pool
 from clipmill.shards.survey import numbering_gaps, shard_problems, summarize_shards
+from clipmill.sources.autodetect import holds_shards, open_file_list
 from clipmill.sources.captions import Captions
-from clipmill.sources.opening import holds_shards, open_listing
-from clipmill.sources.pairs import PairReader
+from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Alone, Chain, Source
 from clipmill.sources.selection import select_subset
 from clipmill.sources.tars import TarSource
@@ -43,7 +43,7 @@ class Seen(NamedTuple):
 
 @dataclass
 class Inspection:
-    config: TrainConfig
+    config: ReadOptions
     workers: int
     source: Source = field(init=False)
     shards: dict[str, int] = field(default_factory=dict)  # with their sizes
@@ -117,7 +117,7 @@ class Inspection:
     def _open(self, name: str) -> Source:
         config = self.config
         if not holds_shards(name):
-            listing = open_listing(name, config)
+            listing = open_file_list(name, config)
             for problem in listing.problems:
                 self._note(problem)
             return listing

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from clipmill.encodings import decode_text
 from clipmill.errors import InputError, first_line
-from clipmill.pictures.blur import FACE_FIELD
+from clipmill.images.blur import FACE_FIELD
 from clipmill.shards.subsets import UID, Uids, from_hex
 from clipmill.storage.files import statuses_of
 from clipmill.storage.urls import Place, is_url, place_of
+from clipmill.text_files import decode_text
 
 
 def read_batches(path: str | Place, columns: list[str]) -> Iterator[tuple[Uids, Any]]:

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clipmill.config.schema import TrainConfig
 from clipmill.curation.output import OutputFolder, Receipt, refuse_overlap
 from clipmill.errors import DamagedSampleError, InputError, Problem, listing
+from clipmill.images.decode import decode_image
+from clipmill.images.encode import common_extension, encode_image
+from clipmill.options.common import ReadOptions
 from clipmill.parallel import map_in_order
-from clipmill.pictures.decode import decode_image
-from clipmill.pictures.encode import common_extension, encode_image
 from clipmill.seeds import derive_seed, permute
 from clipmill.shards.manifest import Manifest
 from clipmill.shards.patterns import find_shards
 from clipmill.shards.writer import Sample, write_shard
-from clipmill.sources.listing import STRAY, Listing
-from clipmill.sources.opening import holds_shards, open_listing
+from clipmill.sources.autodetect import holds_shards, open_file_list
+from clipmill.sources.file_list import STRAY, FileList
 from clipmill.sources.records import Record
 from clipmill.storage.journal import REJECTED
 from clipmill.storage.urls import Place, is_within, place_of
@@ -36,14 +36,14 @@ class PackOptions:
     overwrite: bool
 
 
-def pack(source: str, folder: Place, config: TrainConfig, options: PackOptions) -> Manifest:
+def pack(source: str, folder: Place, config: ReadOptions, options: PackOptions) -> Manifest:
     if holds_shards(source):
         if is_within(folder, place_of(source)):
             raise InputError(f"{folder} holds the input, or would become part of it. Choose another output folder.")
         refuse_overlap(folder, find_shards(source, compressed=True))
     elif folder.resolve() == place_of(source).resolve():
         raise InputError(f"{folder} is the input itself. Choose another output folder, or a subfolder.")
-    rows = open_listing(source, config)
+    rows = open_file_list(source, config)
     rows.check(max_fraction=1)
     settings = options.shard_size, options.shuffle, options.resize, config.seed, config.max_image_pixels
     output = OutputFolder(folder, f"pack-{derive_seed(rows.checksum, repr(settings)):016x}", options.overwrite)
@@ -53,9 +53,9 @@ def pack(source: str, folder: Place, config: TrainConfig, options: PackOptions) 
 
 @dataclass(frozen=True)
 class _Packer:
-    rows: Listing
+    rows: FileList
     output: OutputFolder
-    config: TrainConfig
+    config: ReadOptions
     options: PackOptions
 
     def run(self) -> Manifest:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from clipmill.curation.output import OutputFolder, Receipt
 from clipmill.curation.reshard_plan import ReshardPlan
 from clipmill.errors import DamagedSampleError, Problem
-from clipmill.pictures.blur import FACE_FIELD, Boxes, blur_boxes, in_either_frame
-from clipmill.pictures.decode import decode_image
-from clipmill.pictures.encode import common_extension, encode_image
+from clipmill.images.blur import FACE_FIELD, Boxes, blur_boxes, in_either_frame
+from clipmill.images.decode import decode_image
+from clipmill.images.encode import common_extension, encode_image
 from clipmill.shards.pool import Pool
 from clipmill.shards.writer import Sample, write_shard
 from clipmill.sources.captions import json_fields
-from clipmill.sources.listing import IMAGE_EXTENSIONS
+from clipmill.sources.file_list import IMAGE_EXTENSIONS
 from clipmill.storage.files import publish_text
 
 _JPEG_QUALITY = 95

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from clipmill.curation.reshard_options import ReshardOptions
 from clipmill.errors import DamagedSampleError, InputError, Problem
-from clipmill.pictures.blur import FACE_FIELD, Boxes, parse_boxes
+from clipmill.images.blur import FACE_FIELD, Boxes, parse_boxes
 from clipmill.seeds import derive_seed, permute
 from clipmill.shards.pool import Pool
 from clipmill.shards.subsets import SubsetMatcher, save_subset, to_hex

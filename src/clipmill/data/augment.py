@@ -14,10 +14,10 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import functional as colour
 
-from clipmill.config.schema import Augmentation
 from clipmill.data.ramp import weakened
-from clipmill.pictures.crop import Box, crop_box
-from clipmill.pictures.decode import Pixels
+from clipmill.images.crop import Box, crop_box
+from clipmill.images.decode import Pixels
+from clipmill.options.common import Augmentation
 from clipmill.terminal import log
 
 

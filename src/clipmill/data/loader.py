@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from clipmill.contracts import Augmenting, Damage, Plan, StepData, Transform
+from clipmill.contracts import Augmenting, Damage, Sampler, StepData, Transform
 from clipmill.data.ramp import Ramp
 from clipmill.data.workers import Loaded, load_in_order
 from clipmill.errors import DamagedSampleError, InputError, listing
@@ -18,10 +18,10 @@ _MAX_ATTEMPTS = 100
 
 
 def read_rows(
-    source: Source, plan: Plan, step: int, rows: range, use: Callable[[Record, int], Any]
+    source: Source, sampler: Sampler, step: int, rows: range, use: Callable[[Record, int], Any]
 ) -> Iterator[tuple[Any, list[Damage]]]:
     """For each row, `use` of the first sound record, and the damaged ones that it stands in for."""
-    refs = plan.refs(step, rows)
+    refs = sampler.refs(step, rows)
     for planned, record in zip(refs, source.read([ref.record for ref in refs]), strict=True):
         ref, damaged = planned, []
         for attempt in range(_MAX_ATTEMPTS):
@@ -30,7 +30,7 @@ def read_rows(
                 break
             except DamagedSampleError as error:
                 damaged.append(Damage(record.key, record.origin, str(error)))
-            ref = plan.substitute(planned, attempt)
+            ref = sampler.substitute(planned, attempt)
             [record] = source.read([ref.record])
         else:
             examples = listing([damage.describe() for damage in dict.fromkeys(damaged)], 3)
@@ -41,7 +41,7 @@ def read_rows(
 @dataclass(frozen=True)
 class StepLoader:
     source: Source
-    plan: Plan
+    sampler: Sampler
     transform: Transform
     ramp: Ramp | None = None
 
@@ -50,7 +50,7 @@ class StepLoader:
         if self.ramp:
             assert isinstance(transform, Augmenting)
             transform = transform.at_strength(self.ramp(job[0]))
-        rows = list(read_rows(self.source, self.plan, *job, transform.sample))
+        rows = list(read_rows(self.source, self.sampler, *job, transform.sample))
         # One entry for each row, so that the count estimates the damaged share of the data.
         return Loaded(transform.collate([sample for sample, _ in rows]), [d[0] for _, d in rows if d])
 

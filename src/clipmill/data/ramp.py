@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from clipmill.config.schema import Augmentation
+from clipmill.options.common import Augmentation
 
 _AMOUNTS = ("color_jitter_prob", "gray_scale_prob", "re_prob")
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from clipmill.contracts import Batch
 from clipmill.data.augment import resized_crop
-from clipmill.pictures.crop import Box, fitted_size
-from clipmill.pictures.decode import Pixels, decode_image
+from clipmill.images.crop import Box, fitted_size
+from clipmill.images.decode import Pixels, decode_image
 from clipmill.sources.annotated import regions_of
 from clipmill.sources.records import Record
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from clipmill.config.resolve import upsampling_factors
-from clipmill.config.schema import TrainConfig
-from clipmill.contracts import Plan
-from clipmill.data.plans import ShuffledPlan, WeightedPlan
+from clipmill.config.train_config import TrainConfig
+from clipmill.contracts import Sampler
+from clipmill.data.samplers import ShuffleSampler, WeightedSampler
 from clipmill.errors import InputError, Problem
 from clipmill.seeds import derive_seed
-from clipmill.sources.opening import PartOpener, open_parts
+from clipmill.sources.autodetect import PartOpener, open_parts
 from clipmill.sources.records import Chain, Source, Team
-from clipmill.sources.streaming import Stream
+from clipmill.sources.stream import Stream
 
 _LONGEST_RUN = 32
 _FEWEST_RUNS_IN_A_BATCH = 128
@@ -43,12 +43,12 @@ class TrainingData:
         weights = [size * factor for size, factor in zip(self.sizes, self.factors or itertools.repeat(1), strict=False)]
         return [weight / sum(weights) for weight in weights]
 
-    def plan(self, config: TrainConfig) -> Plan:
+    def sampler(self, config: TrainConfig) -> Sampler:
         assert config.global_batch_size and config.read_run, "the options are not resolved"
         order = config.global_batch_size, config.read_run, config.seed
         if self.factors is None:
-            return ShuffledPlan(len(self.source), *order)
-        return WeightedPlan(self.sizes, self.factors, *order)
+            return ShuffleSampler(len(self.source), *order)
+        return WeightedSampler(self.sizes, self.factors, *order)
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint keeps, to tell whether this is the same data."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from clipmill.config.captioning import SearchOptions
 from clipmill.config.resolve import run_folder
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.data.scenes import BACKGROUNDS, CLASS_NAMES, described_scenes
 from clipmill.demos.demo import Demo, once, place_model
 from clipmill.shards.writer import write_shards

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.data.scenes import CLASS_NAMES, write_scenes
 from clipmill.demos.demo import Demo, once, place_model
 from clipmill.terminal import log

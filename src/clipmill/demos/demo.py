@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from clipmill.config.files import shipped_config
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
+from clipmill.options.yaml_files import shipped_config
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.demos import regions
 from clipmill.demos.demo import Demo
 from clipmill.terminal import log

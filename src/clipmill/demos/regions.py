@@ -7,12 +7,12 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 import clipmill
-from clipmill.config.files import read_options, shipped_config
 from clipmill.config.layers import merge_layers
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.data.collages import Collages
 from clipmill.data.scenes import CLASS_NAMES, COLOURS, SHAPES
 from clipmill.demos.demo import once, place_model
+from clipmill.options.yaml_files import read_options, shipped_config
 from clipmill.terminal import log
 
 CLOSE_UPS, TRAIN_SCENES, UNSEEN_SCENES = 12_000, 2_000, 300

@@ -17,13 +17,13 @@ def run_steps(
     """Train until the data ends, or until a hook gives a reason to stop, which is returned."""
     for hook in reversed(hooks):  # so that the first hooks' clocks leave out an opening evaluation
         hook.start(state)
-    stopwatch, flops = update.backpropagate.stopwatch, None
+    stopwatch, flops = update.grad_cache.stopwatch, None
     upcoming, data_wait = _fetch(data, world, stopwatch, state.step + 1)
     while isinstance(upcoming, StepData):
         micro_batches, damaged = upcoming
         lr = schedule(state.step)
         with world.timed(f"computing step {state.step + 1:,}"):
-            flops = update.backpropagate.count_flops(micro_batches[0], state.step) if flops is None else flops
+            flops = update.grad_cache.count_flops(micro_batches[0], state.step) if flops is None else flops
             scalars = update(micro_batches, state.step, lr)
         state.step += 1
         report = StepReport(state.step, scalars, lr, data_wait, flops, state.step == schedule.total_steps, damaged)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from clipmill.engine.optimizer import AdamW
-from clipmill.engine.sharding import own_part
+from clipmill.engine.fsdp import own_part
+from clipmill.engine.optimizers import AdamW
 
 _MOMENTUM = 0.95
 # A quintic that drives every singular value near 1 in a few rounds (Jordan et al., 2024).

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from clipmill.config.schema import PrecisionName
+from clipmill.options.common import PrecisionName
 
 # As torch names them, on x86 and on ARM. Any one will do.
 _CPU_INSTRUCTIONS = {

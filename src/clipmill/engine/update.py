@@ -8,34 +8,34 @@ from torch import Tensor
 
 from clipmill.contracts import Batch
 from clipmill.distributed import World
-from clipmill.engine.average import WeightAverage
-from clipmill.engine.gradients import Backpropagation
-from clipmill.engine.guard import StepGuard
-from clipmill.engine.optimizer import step_unless
-from clipmill.engine.parallel import distribute
-from clipmill.engine.sharding import is_sharded, total_norm
+from clipmill.engine.ddp import distribute
+from clipmill.engine.ema import EMA
+from clipmill.engine.fsdp import is_sharded, total_norm
+from clipmill.engine.grad_cache import GradCache
+from clipmill.engine.loss_scaler import LossScaler
+from clipmill.engine.optimizers import step_unless
 
 
 @dataclass(frozen=True)
 class Update:
-    backpropagate: Backpropagation
+    grad_cache: GradCache
     optimizer: torch.optim.Optimizer
-    guard: StepGuard
+    guard: LossScaler
     world: World
     clip_norm: float | None = None
     static_graph: bool = False
-    average: WeightAverage | None = None
+    average: EMA | None = None
     # Called while the parameters hold their gradients, with the step and the loss scale that those still carry.
     watch: Callable[[int, Tensor | None], None] | None = None
 
     def __call__(self, micro_batches: list[Batch], step: int, lr: float) -> dict[str, Tensor]:
         """Returns scalars for the log, without waiting for them."""
-        objective, statistics = self.backpropagate.objective, self.backpropagate.statistics
-        if self.world.is_distributed and self.backpropagate.wrapped is objective and not is_sharded(objective):
-            distribute(self.backpropagate, self.world, micro_batches, step, static_graph=self.static_graph)
+        objective, statistics = self.grad_cache.objective, self.grad_cache.statistics
+        if self.world.is_distributed and self.grad_cache.wrapped is objective and not is_sharded(objective):
+            distribute(self.grad_cache, self.world, micro_batches, step, static_graph=self.static_graph)
         before = statistics.snapshot()
         scale = self.guard.loss_scale if self.guard.scales_loss else None
-        loss = self.backpropagate(micro_batches, step, 1.0 if scale is None else scale)
+        loss = self.grad_cache(micro_batches, step, 1.0 if scale is None else scale)
         if self.watch:
             self.watch(step, scale)
 

@@ -7,10 +7,10 @@ import xxhash
 from torch import Tensor
 
 from clipmill.evaluation.caption_metrics import caption_scores
-from clipmill.evaluation.encoding import MAX_CHARACTERS, Encoder
+from clipmill.evaluation.encoder import MAX_CHARACTERS, Encoder
 from clipmill.evaluation.metrics import Scores
 from clipmill.evaluation.task import CaptionedTask
-from clipmill.losses.tokens import token_losses, usual_chunk
+from clipmill.losses.token_loss import token_losses, usual_chunk
 from clipmill.models.captioning.search import longest_caption
 from clipmill.models.captioning.tokenizing import PADDING, teacher_forcing
 from clipmill.sources.records import Record

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from clipmill.errors import InputError
-from clipmill.evaluation.encoding import Encoder
+from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.zeroshot import usable_templates
 from clipmill.sources.vocabulary import Vocabulary, read_embeddings
 

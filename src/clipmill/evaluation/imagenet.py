@@ -6,10 +6,10 @@ from dataclasses import replace
 from open_clip import IMAGENET_CLASSNAMES, OPENAI_IMAGENET_TEMPLATES
 from timm.data import ImageNetInfo
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
 from clipmill.evaluation.zeroshot import ZeroShotTask
-from clipmill.sources.labelled import open_labelled
+from clipmill.sources.labelled_images import open_labelled
 from clipmill.sources.records import Team
 from clipmill.terminal import log
 

@@ -11,24 +11,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from clipmill.config.regions import DEFAULT_CANVAS, box_sides
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch, Damage
 from clipmill.data.regions import canvas_of, crops_of, enlarged, has_usable_area, join_pictures, shares_of_canvas
 from clipmill.data.workers import Loaded, load_in_order
 from clipmill.errors import DamagedSampleError, InputError
 from clipmill.evaluation.class_vectors import ClassVectors
-from clipmill.evaluation.encoding import Encoder, report_left_out
+from clipmill.evaluation.encoder import Encoder, report_left_out
 from clipmill.evaluation.metrics import Scores, place_of_first_match, shares_by_group
 from clipmill.evaluation.task import Task
-from clipmill.models.dense import DenseTower, dense_tower
-from clipmill.models.normalising import Normalise
-from clipmill.models.pooling import pool_boxes, pool_selections, select_cells
-from clipmill.pictures.decode import decode_image
+from clipmill.images.decode import decode_image
 from clipmill.sources.annotated import add_regions, list_pictures, regions_of, segments_of
 from clipmill.sources.coco import read_coco
 from clipmill.sources.records import Head, Record, Source
 from clipmill.storage.urls import place_of
 from clipmill.terminal import progress
+from clipmill.towers.dense import DenseTower, dense_tower
+from clipmill.towers.normalize import Normalize
+from clipmill.towers.roi_pool import pool_boxes, pool_selections, select_cells
 
 _WAYS = ("box", "mask", "crop")
 _KINDS = {"things": True, "stuff": False}
@@ -92,8 +92,8 @@ class PanopticTask(Task):
         tower = dense_tower(encoder.model, config.model)
         side = tower.whole_cells(config.det_image_size or DEFAULT_CANVAS)
         reader = _Reader(self, config, side, side // tower.stride, tuple(encoder.built.preprocess["size"]))
-        normalise = Normalise(encoder.built.preprocess).to(world.device)
-        ranker = _Ranker(encoder.model, tower, normalise, self.classes.for_model(encoder))
+        normalize = Normalize(encoder.built.preprocess).to(world.device)
+        ranker = _Ranker(encoder.model, tower, normalize, self.classes.for_model(encoder))
         batches = encoder.own_batches(len(self.source), most=max(1, _PIXELS_IN_A_BATCH // side**2))
 
         def rank_own_share() -> tuple[list[list[int]], list[Damage]]:
@@ -132,7 +132,7 @@ def region_scores(labels: Tensor, places: dict[str, Tensor], is_thing: NDArray[n
 class _Ranker:
     model: Any
     tower: DenseTower
-    normalise: Normalise
+    normalize: Normalize
     class_vectors: Tensor
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -147,10 +147,10 @@ class _Ranker:
         return torch.stack([labels, *places], dim=1)
 
     def _embed(self, batch: Batch) -> Iterator[Tensor]:
-        cells, pictures = self.tower(self.normalise(batch["images"])), batch["pictures"]
+        cells, pictures = self.tower(self.normalize(batch["images"])), batch["pictures"]
         yield pool_boxes(cells, pictures, batch["boxes"])
         yield torch.cat([pool_selections(own, batch["masks"][pictures == n]) for n, own in enumerate(cells)])
-        crops = map(self.normalise, batch["crops"].split(_CROPS_AT_ONCE))
+        crops = map(self.normalize, batch["crops"].split(_CROPS_AT_ONCE))
         yield torch.cat([self.model.encode_image(part, normalize=True) for part in crops])
 
 

@@ -7,7 +7,7 @@ import xxhash
 from torch import Tensor
 
 from clipmill.distributed import World
-from clipmill.evaluation.encoding import Encoder, without_repeats
+from clipmill.evaluation.encoder import Encoder, without_repeats
 from clipmill.evaluation.metrics import Scores, place_of_first_match
 from clipmill.evaluation.task import CaptionedTask
 from clipmill.losses.clip import clip_loss

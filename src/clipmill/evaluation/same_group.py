@@ -5,8 +5,8 @@ from typing import Self
 
 import torch
 
-from clipmill.config.schema import TrainConfig
-from clipmill.evaluation.encoding import Encoder
+from clipmill.config.train_config import TrainConfig
+from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.metrics import Scores, place_of_first_match
 from clipmill.evaluation.retrieval import CUTOFFS, SCORES_IN_A_BLOCK, own_blocks
 from clipmill.evaluation.task import Task

@@ -1,16 +1,16 @@
 """Finding and opening a task's data, where DataComp's `download_evalsets.py` leaves it."""
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, listing
-from clipmill.evaluation.groups import FURTHER_SCORES, FacesTask
+from clipmill.evaluation.group_robustness import FURTHER_SCORES, FacesTask
 from clipmill.evaluation.retrieval import RetrievalTask
 from clipmill.evaluation.task import Task
+from clipmill.evaluation.task_factory import open_recognised
 from clipmill.evaluation.tasklist import FACES
-from clipmill.evaluation.tasks import open_recognised
 from clipmill.evaluation.winogavil import WinogavilTask
 from clipmill.evaluation.zeroshot import ZeroShotTask
-from clipmill.sources.puzzles import open_puzzles
 from clipmill.sources.records import Team
+from clipmill.sources.winogavil_data import open_puzzles
 from clipmill.storage.urls import Place
 
 

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Self
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Evaluator
 from clipmill.distributed import World
-from clipmill.evaluation.encoding import Encoder
+from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.metrics import Scores
-from clipmill.models.build import BuiltModel
-from clipmill.sources.captioned import CaptionedImages, open_captioned
+from clipmill.models.built_model import BuiltModel
+from clipmill.sources.captioned_images import CaptionedImages, open_captioned
 from clipmill.sources.records import Team
 
 

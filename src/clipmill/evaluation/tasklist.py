@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from clipmill.encodings import decode_text
 from clipmill.errors import InputError, first_line
 from clipmill.storage.urls import place_of
+from clipmill.text_files import decode_text
 
 _SHIFTS, _VTAB, _RETRIEVAL = "ImageNet dist. shifts", "VTAB", "Retrieval"
 _PER_CLASS = "mean_per_class_recall"

@@ -8,10 +8,10 @@ from statistics import fmean
 import torch
 
 from clipmill.errors import InputError
-from clipmill.evaluation.encoding import Encoder
+from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.metrics import Scores
 from clipmill.evaluation.task import Task
-from clipmill.sources.puzzles import Puzzles
+from clipmill.sources.winogavil_data import Puzzles
 
 _SIZES = {"5": (5,), "6": (6,), "10": (10,), "12": (12,), "5-6": (5, 6), "10-12": (10, 12)}
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.distributed import World
 from clipmill.errors import InputError
-from clipmill.evaluation.encoding import Encoder
+from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.metrics import Scores, average_precision, place_of_first_match, share_of, shares_by_group
 from clipmill.evaluation.task import Task
-from clipmill.sources.labelled import LabelledImages, numbers_of, open_labelled
+from clipmill.sources.labelled_images import LabelledImages, numbers_of, open_labelled
 from clipmill.sources.records import Record, Team
 
 DEFAULT_TEMPLATE = "a photo of a {c}."

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 
 from clipmill.errors import InputError
-from clipmill.models.built import BuiltModel
+from clipmill.models.built_model import BuiltModel
 from clipmill.models.captioning.building import is_captioner, rebuild_captioner
 from clipmill.models.captioning.folder import read_captioner_folder, write_captioner
 from clipmill.models.captioning.tokenizing import teacher_forcing

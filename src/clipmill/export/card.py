@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from clipmill.config.schema import DEFINING_OPTIONS, TrainConfig
+from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
 
 _ALWAYS_SHOWN = ("recipe", "model", "global_batch_size", "lr", "wd", "warmup", "lr_scheduler", "precision", "seed")
 

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from clipmill.errors import InputError
-from clipmill.models.build import is_from_transformers
-from clipmill.models.built import BuiltModel
+from clipmill.models.built_model import BuiltModel
+from clipmill.models.factory import is_from_transformers
 from clipmill.models.from_open_clip import open_clip_errors
 
 USAGE = """\

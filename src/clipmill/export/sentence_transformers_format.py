@@ -9,8 +9,8 @@ from torch import Tensor
 
 from clipmill.errors import InputError
 from clipmill.export import transformers_format
-from clipmill.models.build import is_siglip
-from clipmill.models.built import BuiltModel
+from clipmill.models.built_model import BuiltModel
+from clipmill.models.factory import is_siglip
 from clipmill.models.from_transformers import transformers_errors
 
 USAGE = """\

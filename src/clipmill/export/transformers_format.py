@@ -11,9 +11,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from clipmill.errors import InputError
-from clipmill.models.built import BuiltModel
+from clipmill.models.built_model import BuiltModel
 from clipmill.models.from_transformers import DUAL, BuiltFromTransformers, transformers_errors, whole_config
-from clipmill.models.processors import FILTERS
+from clipmill.models.image_processors import FILTERS
 from clipmill.terminal import log
 
 USAGE = """\

@@ -12,7 +12,7 @@ _ALLOWANCE = 10
 _MAX_LOGGED = 20
 
 
-class DamageAccount(Hook):
+class DamageHook(Hook):
     """Only the main rank has the `journal`, which users find at `place`."""
 
     def __init__(

@@ -7,7 +7,7 @@ from clipmill.terminal import log
 _NEAR_CHANCE = 0.02
 
 
-class Health(Hook):
+class HealthHook(Hook):
     """Looks only at log lines, where the wait for the device is paid anyway. Skipped steps harm nothing until then."""
 
     def __init__(self, every: int, max_skipped: int, chance_loss: float, total_steps: int) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from clipmill.hooks.recording import Histogram, Record
+from clipmill.hooks.loggers import Histogram, Record
 
 _BINS = 64
 

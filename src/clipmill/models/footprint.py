@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from clipmill.config.schema import ModelOptions, TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
-from clipmill.models.build import build_skeleton
-from clipmill.models.built import Skeleton
-from clipmill.models.trainable import choose_trainable
+from clipmill.models.built_model import Skeleton
+from clipmill.models.factory import build_skeleton
+from clipmill.options.common import ModelOptions
+from clipmill.towers.freeze import freeze_and_adapt
 
 _ORDINARY_TOKEN = 3
 _QUICKER_ON_THE_CPU = 1_000_000  # parameters
@@ -50,7 +51,7 @@ def _measure(skeleton: Skeleton, device: str, options: ModelOptions) -> Footprin
     model, picture, context = skeleton.model, (3, *skeleton.image_size), skeleton.context_length
     tokens = torch.full((2, context), _ORDINARY_TOKEN, device=device)
     if isinstance(options, TrainConfig):
-        choose_trainable(model, options, skeleton.image_size, tokens)
+        freeze_and_adapt(model, options, skeleton.image_size, tokens)
 
     def encode(rows: int) -> Tensor:
         images = torch.zeros(rows, *picture, device=device)

@@ -15,11 +15,11 @@ from open_clip.utils import to_2tuple
 from PIL import Image
 from torchvision.transforms import Compose
 
-from clipmill.config.schema import ModelOptions
 from clipmill.errors import InputError, did_you_mean, first_line, missing_transformers
-from clipmill.models.built import BuiltModel, Skeleton, as_json
+from clipmill.images.decode import visible_rgb
+from clipmill.models.built_model import BuiltModel, Skeleton, as_json
 from clipmill.models.weights import load_weights
-from clipmill.pictures.decode import visible_rgb
+from clipmill.options.common import ModelOptions
 from clipmill.storage.urls import place_of
 
 _SIGLIP_START = {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}

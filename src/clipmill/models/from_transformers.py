@@ -20,14 +20,15 @@ from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from clipmill.config.schema import ModelOptions, flag_of
 from clipmill.errors import InputError, first_line, listing, missing_transformers
-from clipmill.models.built import BuiltModel, Skeleton, as_json
-from clipmill.models.processors import apply_image_options, preprocess_of
-from clipmill.models.transformers_model import TransformersModel, TransformersTokenizer, width_of
+from clipmill.images.decode import visible_rgb
+from clipmill.models.built_model import BuiltModel, Skeleton, as_json
+from clipmill.models.image_processors import apply_image_options, preprocess_of
 from clipmill.models.weights import load_weights
-from clipmill.pictures.decode import visible_rgb
+from clipmill.options.base import flag_of
+from clipmill.options.common import ModelOptions
 from clipmill.terminal import log
+from clipmill.towers.transformers_towers import TransformersModel, TransformersTokenizer, width_of
 
 DUAL = "vision-text-dual-encoder"
 _KINDS = ("clip", "siglip", DUAL)

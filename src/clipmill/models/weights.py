@@ -13,8 +13,8 @@ import torch
 import xxhash
 
 from clipmill.errors import ClipmillError, InputError, first_line, listing
-from clipmill.models.transformers_model import TransformersModel
 from clipmill.storage.files import on_disk
+from clipmill.towers.transformers_towers import TransformersModel
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 

@@ -1,8 +1,8 @@
 """Training methods: each supplies mathematics and data to the engine."""
 
-from clipmill.config.imports import create, import_object
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
+from clipmill.options.import_paths import create, import_object
 from clipmill.recipes import caption, contrastive, supcon
 from clipmill.recipes.recipe import Recipe
 from clipmill.recipes.regions import clipself, densevlm, regionclip

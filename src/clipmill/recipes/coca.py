@@ -10,17 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clipmill.config.schema import TrainConfig, flag_of
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch, Objective, Outputs
-from clipmill.data.pairs import PairTransform
+from clipmill.data.pair_transform import PairTransform
 from clipmill.errors import InputError
-from clipmill.losses.tokens import token_losses, usual_chunk
-from clipmill.models.blocks import repeated_blocks
-from clipmill.models.built import BuiltModel
+from clipmill.losses.token_loss import token_losses, usual_chunk
+from clipmill.models.built_model import BuiltModel
 from clipmill.models.captioning.tokenizing import next_tokens
-from clipmill.models.normalising import Normalise, unit
-from clipmill.models.transformers_model import attention_mask
+from clipmill.options.base import flag_of
 from clipmill.recipes.recipe import Method
+from clipmill.towers.blocks import repeated_blocks
+from clipmill.towers.normalize import Normalize, unit
+from clipmill.towers.transformers_towers import attention_mask
 
 
 class Coca(Objective):
@@ -28,7 +29,7 @@ class Coca(Objective):
 
     def __init__(self, contrastive: Objective, built: BuiltModel, config: TrainConfig) -> None:
         super().__init__()
-        self.model, self.normalise = built.model, Normalise(built.preprocess)
+        self.model, self.normalize = built.model, Normalize(built.preprocess)
         self._contrastive = (contrastive,)  # in a tuple, so that the model is registered once
         self._contrastive_weight = config.coca_contrastive_loss_weight
         self._losses = partial(
@@ -43,7 +44,7 @@ class Coca(Objective):
 
     def forward(self, batch: Batch) -> Outputs:
         model = self.model
-        images, image_vectors = model._encode_image(self.normalise(batch["images"]), normalize=False)
+        images, image_vectors = model._encode_image(self.normalize(batch["images"]), normalize=False)
         texts, text_vectors = model._encode_text(batch["tokens"], text_valid=batch.get("is_real"), normalize=False)
         features = {
             "images": unit(images),

@@ -6,23 +6,24 @@ from typing import Any
 from torch import Tensor, nn
 
 from clipmill.config.captioning import refuse_coca_options
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch, Objective, Outputs
 from clipmill.data.augment import Augment
-from clipmill.data.pairs import PairTransform, describe_pair
+from clipmill.data.pair_transform import PairTransform, describe_pair
 from clipmill.data.training_data import open_training_data
-from clipmill.evaluation.tasks import open_tasks
+from clipmill.evaluation.task_factory import open_tasks
 from clipmill.losses.clip import clip_loss
 from clipmill.losses.siglip import siglip_loss
-from clipmill.models.build import BuiltModel, is_generative, read_architecture, teacher_options
-from clipmill.models.towers import Towers
+from clipmill.models.built_model import BuiltModel
+from clipmill.models.factory import is_generative, read_architecture, teacher_options
 from clipmill.recipes.adapting import adapt
 from clipmill.recipes.coca import check_coca_options, with_caption_loss
 from clipmill.recipes.distillation import add_teacher
 from clipmill.recipes.matching import best_matches
 from clipmill.recipes.recipe import Method, Recipe
-from clipmill.sources.pairs import PairReader
+from clipmill.sources.pair_reader import PairReader
 from clipmill.terminal import log
+from clipmill.towers.dual_encoder import Towers
 
 
 class Contrastive(Objective):

@@ -6,15 +6,16 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch, Objective, Outputs
 from clipmill.data.augment import Augment
-from clipmill.data.pairs import PairTransform
+from clipmill.data.pair_transform import PairTransform
 from clipmill.errors import InputError
 from clipmill.losses.by_rows import distillation_loss
-from clipmill.models.build import BuiltModel, build_model, teacher_options
-from clipmill.models.towers import Towers
+from clipmill.models.built_model import BuiltModel
+from clipmill.models.factory import build_model, teacher_options
 from clipmill.sources.records import Record
+from clipmill.towers.dual_encoder import Towers
 
 _TEACHER = "teacher/"
 _PARTS = ("images", "texts", "scale")

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from clipmill.errors import DamagedSampleError
-from clipmill.pictures.decode import Pixels
-from clipmill.pictures.encode import encode_image
+from clipmill.images.decode import Pixels
+from clipmill.images.encode import encode_image
 from clipmill.recipes.recipe import Trained
 from clipmill.report.gallery import Card, Line
-from clipmill.sources.captioned import CaptionedImages
-from clipmill.sources.pairs import PairReader
+from clipmill.sources.captioned_images import CaptionedImages
+from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Record, Source
 
 PICTURES = 12

@@ -10,11 +10,11 @@ from torch import Tensor
 from clipmill.evaluation.retrieval import RetrievalTask
 from clipmill.evaluation.task import RunEvaluation
 from clipmill.evaluation.zeroshot import ZeroShotTask
-from clipmill.pictures.decode import decode_image
+from clipmill.images.decode import decode_image
 from clipmill.recipes.examples import PICTURES, Picture, card_of, draw_records, pairs_to_show, readable, shortened
 from clipmill.recipes.recipe import Trained
 from clipmill.report.gallery import Card, Gallery, Line
-from clipmill.sources.labelled import LabelledImages
+from clipmill.sources.labelled_images import LabelledImages
 from clipmill.sources.records import Record
 
 _SHOWN = 3

@@ -6,12 +6,11 @@ from typing import Any, Protocol
 
 import torch
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Evaluator, Objective, Transform
 from clipmill.data.training_data import TrainingData
 from clipmill.distributed import World
-from clipmill.models.build import BuiltModel
-from clipmill.models.built import Skeleton
+from clipmill.models.built_model import BuiltModel, Skeleton
 from clipmill.report.gallery import Gallery
 from clipmill.sources.records import Record, Team
 

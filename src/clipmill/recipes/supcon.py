@@ -9,26 +9,26 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from clipmill.config.schema import TrainConfig
-from clipmill.contracts import Batch, Objective, Outputs, Plan
+from clipmill.config.train_config import TrainConfig
+from clipmill.contracts import Batch, Objective, Outputs, Sampler
 from clipmill.data.augment import Augment
-from clipmill.data.plans import GroupedPlan
+from clipmill.data.samplers import GroupSampler
 from clipmill.data.training_data import TrainingData
 from clipmill.errors import InputError
 from clipmill.evaluation.same_group import GROUP_RECALLS, SameGroupTask
 from clipmill.evaluation.task import RunEvaluation
-from clipmill.evaluation.tasks import open_zero_shot_tasks
+from clipmill.evaluation.task_factory import open_zero_shot_tasks
+from clipmill.images.crop import describe_crop
+from clipmill.images.decode import decode_image
 from clipmill.losses.by_rows import supcon_loss
-from clipmill.models.build import BuiltModel
-from clipmill.models.towers import Towers
-from clipmill.pictures.crop import describe_crop
-from clipmill.pictures.decode import decode_image
+from clipmill.models.built_model import BuiltModel
 from clipmill.recipes.adapting import adapt
 from clipmill.recipes.recipe import Method, Recipe
 from clipmill.sources.groups import GroupedSource, group_of, open_groups
 from clipmill.sources.outfits import has_section, holds_groups
 from clipmill.sources.records import Record, Team
 from clipmill.terminal import log
+from clipmill.towers.dual_encoder import Towers
 
 _EXACT_IN_FLOAT32 = 1 << 24
 
@@ -69,9 +69,9 @@ class _GroupTransform:
 class _GroupedData(TrainingData):
     source: GroupedSource
 
-    def plan(self, config: TrainConfig) -> Plan:
+    def sampler(self, config: TrainConfig) -> Sampler:
         assert config.items_per_group and config.global_batch_size, "the options are not resolved"
-        return GroupedPlan(self.source.starts, config.items_per_group, config.global_batch_size, config.seed)
+        return GroupSampler(self.source.starts, config.items_per_group, config.global_batch_size, config.seed)
 
 
 def _open_data(config: TrainConfig, team: Team) -> TrainingData:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from clipmill.config.files import read_options
 from clipmill.errors import InputError
+from clipmill.options.yaml_files import read_options
 from clipmill.report.gallery import Gallery, read_gallery
 from clipmill.report.launches import Launch, read_launches
 from clipmill.report.scores import PREFIX

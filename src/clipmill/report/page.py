@@ -6,7 +6,8 @@ from importlib.resources import files
 from statistics import median
 from typing import Any
 
-from clipmill.config.schema import TrainConfig, flag_of
+from clipmill.config.train_config import TrainConfig
+from clipmill.options.base import flag_of
 from clipmill.report.charts import Curve, draw_chart, percentage, short_number
 from clipmill.report.gallery import Card
 from clipmill.report.history import WAITING, History

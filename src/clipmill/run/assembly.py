@@ -9,28 +9,29 @@ from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
 from clipmill.checkpoint.contents import AVERAGED_WEIGHTS, Checkpoint
-from clipmill.checkpoint.fetching import fetch
+from clipmill.checkpoint.download import fetch
 from clipmill.contracts import TrainState
 from clipmill.distributed import World
-from clipmill.engine.average import WeightAverage
-from clipmill.engine.gradients import Backpropagation
-from clipmill.engine.guard import StepGuard
+from clipmill.engine.ema import EMA
+from clipmill.engine.fsdp import WholeCopy, shard
+from clipmill.engine.grad_cache import GradCache
+from clipmill.engine.loss_scaler import LossScaler
 from clipmill.engine.muon import MuonWithAdamW, with_muon
-from clipmill.engine.optimizer import AdamW
+from clipmill.engine.optimizers import AdamW
 from clipmill.engine.precision import compute_dtype, is_emulated
-from clipmill.engine.sharding import WholeCopy, shard
 from clipmill.engine.update import Update
 from clipmill.errors import InputError
-from clipmill.models.blocks import repeated_blocks
-from clipmill.models.build import BuiltModel, build_model
+from clipmill.models.built_model import BuiltModel
+from clipmill.models.factory import build_model
 from clipmill.models.weights import digest_of, load_weights
 from clipmill.recipes.recipe import Beginning, Method
-from clipmill.run.exporting import check_export
-from clipmill.run.planning import RunPlan
-from clipmill.run.resuming import check_pretrained, check_same_preprocessing, check_same_start
+from clipmill.run.export_model import check_export
+from clipmill.run.plan import RunPlan
+from clipmill.run.resume import check_pretrained, check_same_preprocessing, check_same_start
 from clipmill.run.starting import open_blender, rebuild_start
 from clipmill.storage.urls import place_of
 from clipmill.terminal import log
+from clipmill.towers.blocks import repeated_blocks
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,10 @@ def assemble(plan: RunPlan, world: World) -> Assembly:
             f"This CPU has no instructions for {dtype}, so --precision {config.precision} is several times slower "
             "than float32, or worse. Pass --precision fp32."
         )
-    guard = StepGuard(scales_loss=dtype == torch.float16).to(world.device)
+    guard = LossScaler(scales_loss=dtype == torch.float16).to(world.device)
     kind = MuonWithAdamW if config.opt == "muon" else AdamW
     optimizer = kind(groups, betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
-    average = WeightAverage(built.model, config.ema_decay, world.device) if config.ema_decay else None
+    average = EMA(built.model, config.ema_decay, world.device) if config.ema_decay else None
     state = TrainState(built.model, optimizer, guard, average=average)
     if plan.checkpoint:
         _mention_changed_average(config.ema_decay, plan.checkpoint)
@@ -94,8 +95,8 @@ def assemble(plan: RunPlan, world: World) -> Assembly:
     static_graph = config.ddp_static_graph and plan.split.micro_batches == 1 and not config.fsdp
     if config.ddp_static_graph and not static_graph:
         log.info("note: --ddp-static-graph has no effect with accumulation or --fsdp.")
-    backpropagate = Backpropagation(method.objective, world, plan.split, dtype, config.seed)
-    update = Update(backpropagate, optimizer, guard, world, config.grad_clip_norm, static_graph, average)
+    grad_cache = GradCache(method.objective, world, plan.split, dtype, config.seed)
+    update = Update(grad_cache, optimizer, guard, world, config.grad_clip_norm, static_graph, average)
     summary = _summary(plan, built, world) | method.summary
     return Assembly(built, method, state, update, evaluated_model, start_digest, summary)
 

@@ -6,16 +6,16 @@ from typing import NamedTuple
 import torch
 from PIL import Image
 
-from clipmill.config.resolve import DEFAULT_BATCH_SIZE
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.distributed import join_world
 from clipmill.errors import DamagedSampleError, InputError
-from clipmill.models.build import is_generative
+from clipmill.images.decode import decode_image
 from clipmill.models.captioning.building import is_captioner
 from clipmill.models.captioning.coca import as_captioner
-from clipmill.pictures.decode import decode_image
-from clipmill.run.loading import open_model
-from clipmill.sources.pictures import read_picture
+from clipmill.models.factory import is_generative
+from clipmill.options.common import DEFAULT_BATCH_SIZE
+from clipmill.run.load import open_model
+from clipmill.sources.image_files import read_picture
 
 
 class Described(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clipmill.config.scales import in_datacomp_terms
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.storage.urls import Place, is_url
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from clipmill.checkpoint.store import CheckpointStore
 from clipmill.config.resolve import run_folder
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
 from clipmill.storage.journal import METRICS, Journal
 from clipmill.storage.urls import Place, is_within, place_of

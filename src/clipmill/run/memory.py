@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from clipmill.checkpoint.contents import RunFacts
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.distributed import World
-from clipmill.engine.batching import BatchSplit
-from clipmill.models.build import teacher_options
+from clipmill.engine.batch_split import BatchSplit
+from clipmill.models.factory import teacher_options
 from clipmill.models.footprint import Footprint, measure_footprint
 from clipmill.recipes.recipe import OwnModel
 from clipmill.terminal import log

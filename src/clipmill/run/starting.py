@@ -1,11 +1,11 @@
 """The model that a run started from, which teachers and blends need again in every launch."""
 
 from clipmill.errors import InputError
-from clipmill.models.blending import Blender
-from clipmill.models.build import BuiltModel
+from clipmill.models.built_model import BuiltModel
 from clipmill.models.weights import digest_of
-from clipmill.run.planning import RunPlan
-from clipmill.run.resuming import build_start
+from clipmill.models.wise_ft import Blender
+from clipmill.run.plan import RunPlan
+from clipmill.run.resume import build_start
 
 
 def rebuild_start(plan: RunPlan, digest: str | None) -> BuiltModel:

@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from clipmill.checkpoint.checksum import have_same_seal
 from clipmill.checkpoint.contents import Checkpoint
-from clipmill.checkpoint.finding import ALONE, damage_in
-from clipmill.checkpoint.sealed import have_same_seal
+from clipmill.checkpoint.discovery import ALONE, damage_in
 from clipmill.checkpoint.store import CheckpointStore, head_of
 from clipmill.errors import ClipmillError, InputError
 from clipmill.report.scores import PREFIX, best_of

@@ -13,8 +13,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from clipmill.collector import collector_paused
 from clipmill.errors import InputError
+from clipmill.gc_pause import gc_paused
 from clipmill.shards.layouts import Layout, Mixes
 from clipmill.storage.files import open_stream, publish, status_of
 from clipmill.storage.urls import Place, is_url
@@ -105,7 +105,7 @@ def read_manifest(folder: Place) -> Manifest | None:
         return None
     try:
         written_ns = status_of(folder / NAME).modified_ns
-        with open_stream(folder / NAME) as file, collector_paused():
+        with open_stream(folder / NAME) as file, gc_paused():
             head, pieces = _split(file)
             if head["clipmill_manifest"] > FORMAT_VERSION:
                 raise InputError(f"{folder / NAME} was written by a newer clipmill. Upgrade to read it.")

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from clipmill.encodings import decode_text
 from clipmill.errors import InputError, Problem, listing
 from clipmill.parallel import map_in_order, map_in_threads
 from clipmill.shards.index import ShardSummary, build_index, cached_index
@@ -17,6 +16,7 @@ from clipmill.storage.files import publish_text, statuses_of, threads_for
 from clipmill.storage.service import Status
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log, progress
+from clipmill.text_files import decode_text
 
 _BYTES_WORTH_A_POOL = 1 << 29
 

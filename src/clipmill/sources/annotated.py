@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from clipmill.errors import DamagedSampleError, InputError, Problem, first_line, listing
-from clipmill.pictures.decode import Pixels
+from clipmill.images.decode import Pixels
 from clipmill.sources.captions import json_fields
 from clipmill.sources.coco import UNKNOWN, CocoFile, Picture
-from clipmill.sources.listing import Blob, Listing
-from clipmill.sources.locating import Locator
+from clipmill.sources.file_list import Blob, FileList
+from clipmill.sources.locator import Locator
 from clipmill.sources.records import Record
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log, progress
@@ -30,7 +30,7 @@ _EXAMPLES = 2
 _MOST_RECORDED = 100_000
 
 
-class AnnotatedPictures(Listing):
+class AnnotatedPictures(FileList):
     """The regions of all pictures lie in one array, which forked workers share."""
 
     def __init__(self, origin: str) -> None:
@@ -165,7 +165,7 @@ def _located(picture: Picture, locate: Locator) -> Blob:
 
 
 def _report(
-    source: Listing, coco: CocoFile, faults: dict[str, NDArray[np.bool_]], max_fraction: float
+    source: FileList, coco: CocoFile, faults: dict[str, NDArray[np.bool_]], max_fraction: float
 ) -> NDArray[np.bool_]:
     """Returns which annotations have no fault."""
     is_sound, lines, found = np.ones(len(coco.boxes), bool), [], {}

@@ -11,7 +11,7 @@ from clipmill.errors import InputError, first_line
 from clipmill.shards import manifest
 from clipmill.shards.index import MAX_MEMBER_BYTES
 from clipmill.shards.tar import DamagedTarError, read_files, reader_of
-from clipmill.sources.listing import Blob, Listing, blob_on_disk
+from clipmill.sources.file_list import Blob, FileList, blob_on_disk
 from clipmill.storage.files import entries_of, status_of
 from clipmill.storage.urls import Place, place_of
 
@@ -40,7 +40,7 @@ def is_packed(folder: Place) -> bool:
     return manifest.has_manifest(folder) or (folder / manifest.WORK_FOLDER).is_dir()
 
 
-def files_in_tar(path: str, listing: Listing) -> Iterator[tuple[str, Blob | None]]:
+def files_in_tar(path: str, listing: FileList) -> Iterator[tuple[str, Blob | None]]:
     """Names are only ever labels here: nothing is extracted under them."""
     try:
         for name, blob in _members(path, listing):
@@ -53,7 +53,7 @@ def files_in_tar(path: str, listing: Listing) -> Iterator[tuple[str, Blob | None
         raise InputError(f"Cannot read {path}: {first_line(error)}. Restore it, or leave it out.") from None
 
 
-def _members(path: str, listing: Listing) -> Iterator[tuple[str, Blob | None]]:
+def _members(path: str, listing: FileList) -> Iterator[tuple[str, Blob | None]]:
     is_plain = path.lower().endswith(".tar")
     if is_plain:
         with place_of(path).open("rb") as file:  # `tarfile` would take most damage for the end

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from clipmill.config.schema import DataOptions
-from clipmill.encodings import decode_text
 from clipmill.errors import DamagedSampleError
+from clipmill.options.common import DataOptions
 from clipmill.seeds import derive_seed
 from clipmill.shards.members import NeededMembers, split_extensions
 from clipmill.sources.records import Record
+from clipmill.text_files import decode_text
 
 MAX_CAPTION_CHARACTERS = 100_000
 

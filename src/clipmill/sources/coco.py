@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clipmill.encodings import open_text
 from clipmill.errors import InputError
 from clipmill.sources.json_items import NotAnObjectError, items_of_lists
 from clipmill.sources.vocabulary import Vocabulary, readable, thing_flag
 from clipmill.storage.files import status_of
 from clipmill.storage.urls import Place, place_of
+from clipmill.text_files import open_text
 
 UNKNOWN = -1
 _CHUNK = 1 << 20

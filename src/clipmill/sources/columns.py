@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from clipmill.config.schema import DataOptions
 from clipmill.errors import InputError
+from clipmill.options.common import DataOptions
 
 USUAL_NAMES = {
     "image": ("filepath", "image", "imagepath", "filename", "path", "file", "img", "imgpath", "imagefile", "imagename"),

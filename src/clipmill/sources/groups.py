@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import DamagedSampleError, InputError, Problem
 from clipmill.seeds import derive_seed
 from clipmill.shards.index import cache_folder
 from clipmill.shards.members import NeededMembers, split_extensions
+from clipmill.sources.autodetect import holds_shards, open_file_list, open_shards
 from clipmill.sources.captions import json_fields
-from clipmill.sources.listing import Listing
-from clipmill.sources.opening import holds_shards, open_listing, open_shards
+from clipmill.sources.file_list import FileList
 from clipmill.sources.outfits import list_groups, read_groups
 from clipmill.sources.records import Chain, Record, Source, Team, share_of
 from clipmill.sources.tars import TarSource
@@ -93,7 +93,7 @@ def open_groups(
         taken[np.argsort(labels, kind="stable")[np.repeat(is_kept, sizes)]],
         np.concatenate([[0], sizes[is_kept].cumsum()]),
         sum(len(part.pool.shards) for part in parts if isinstance(part, TarSource)),
-        [problem for part in parts if isinstance(part, Listing) for problem in part.problems],
+        [problem for part in parts if isinstance(part, FileList) for problem in part.problems],
     )
 
 
@@ -105,12 +105,12 @@ def _first_of_many_groups(labels: NDArray[np.int64], count: int, fewest: int) ->
     return np.sort(order[place_in_group < max(fewest, -(-count // groups))])[:count]
 
 
-def _open_part(name: str, config: TrainConfig, team: Team, section: str) -> TarSource | Listing:
+def _open_part(name: str, config: TrainConfig, team: Team, section: str) -> TarSource | FileList:
     if (groups := read_groups(name, config)) is not None:
         listing = list_groups(name, groups, section, config)
     elif not team.on_main(lambda: holds_shards(name)):
         options = config.model_copy(update={"csv_label_key": config.group_key or config.csv_label_key})
-        listing = open_listing(name, options, needs_labels=True, names_are_prompts=False)
+        listing = open_file_list(name, options, needs_labels=True, names_are_prompts=False)
     else:
         holders = (*map(str.lower, _keys(config)), "json")
         needed = NeededMembers(
@@ -127,9 +127,9 @@ def _keys(config: TrainConfig) -> tuple[str, ...]:
     return (config.group_key,) if config.group_key else _USUAL_KEYS
 
 
-def _labels(part: TarSource | Listing, config: TrainConfig, team: Team) -> NDArray[np.int64]:
+def _labels(part: TarSource | FileList, config: TrainConfig, team: Team) -> NDArray[np.int64]:
     """A hash of each record's group. For shards that takes a pass over them, so it is cached."""
-    if isinstance(part, Listing):
+    if isinstance(part, FileList):
         return np.array([derive_seed(label) for label in part.labels()], np.int64)
     keys = _keys(config)
     stored = cache_folder(config.index_cache) / f"groups-1-{derive_seed(part.fingerprint, *keys):016x}.npy"

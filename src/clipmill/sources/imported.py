@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from PIL import Image
 
-from clipmill.config.imports import DATASET, create, import_object, outside_code
 from clipmill.errors import InputError
-from clipmill.pictures.decode import visible_rgb
+from clipmill.images.decode import visible_rgb
+from clipmill.options.import_paths import DATASET, create, import_object, outside_code
 from clipmill.seeds import derive_seed
 from clipmill.sources.captions import non_empty_texts
 from clipmill.sources.records import Record

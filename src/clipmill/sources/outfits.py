@@ -11,17 +11,17 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any
 
-from clipmill.config.schema import TrainConfig
-from clipmill.encodings import open_text
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, did_you_mean, first_line
 from clipmill.seeds import derive_seed
 from clipmill.shards.index import cache_folder
 from clipmill.sources.archives import files_in_folder
-from clipmill.sources.listing import Blob, Listing, is_image_name
+from clipmill.sources.file_list import Blob, FileList, is_image_name
 from clipmill.sources.structured import parse_json
 from clipmill.storage.files import publish_text
 from clipmill.storage.urls import Place, is_url, place_of
 from clipmill.terminal import log
+from clipmill.text_files import open_text
 
 Groups = dict[str, dict[str, Any]]
 _USUAL_SECTIONS = ("train", "val", "test")
@@ -63,7 +63,7 @@ def _sections_of(groups: Groups, config: TrainConfig) -> list[str]:
     return sorted({_plain(section) for section in found if section is not None})
 
 
-def list_groups(name: str, groups: Groups, section: str, config: TrainConfig) -> Listing:
+def list_groups(name: str, groups: Groups, section: str, config: TrainConfig) -> FileList:
     """Groups without a section are in every one, if no group has any."""
     sections = _sections_of(groups, config)
     if sections and _plain(section) not in sections:
@@ -73,7 +73,7 @@ def list_groups(name: str, groups: Groups, section: str, config: TrainConfig) ->
     _warn_of_stray_groups(name, groups, section, config)
     root = place_of(config.data_root) if config.data_root else place_of(name).parent
     pictures = _pictures_by_item(root / "images" if (root / "images").is_dir() else root, config.index_cache)
-    listing = Listing(name, needs_labels=True)
+    listing = FileList(name, needs_labels=True)
     for group, fields in groups.items():
         if not isinstance(fields, dict) or not isinstance(fields.get(config.items_field), dict | list):
             listing.reject(f"{name}, group {group}", f"its {config.items_field} is not an object or a list")

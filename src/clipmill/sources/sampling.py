@@ -9,7 +9,7 @@ from clipmill.errors import DamagedSampleError
 from clipmill.parallel import map_in_order
 from clipmill.sources.captions import MAX_CAPTION_CHARACTERS, Captions
 from clipmill.sources.records import Record, Source, Team, share_of
-from clipmill.sources.streaming import Stream
+from clipmill.sources.stream import Stream
 from clipmill.terminal import progress
 
 _NEIGHBOURS = 64  # that cost one read

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from clipmill.encodings import open_text
 from clipmill.errors import InputError, first_line
 from clipmill.sources.columns import ColumnChooser, Columns, plain
-from clipmill.sources.delimited import Row
-from clipmill.sources.listing import is_image_name
+from clipmill.sources.csv_tables import Row
+from clipmill.sources.file_list import is_image_name
 from clipmill.storage.files import open_stream
 from clipmill.storage.urls import Place
+from clipmill.text_files import open_text
 
 _ROWS_FOR_NAMES = 1000
 

@@ -5,12 +5,12 @@ import os
 import re
 from typing import Any
 
-from clipmill.config.schema import DataOptions
 from clipmill.errors import DamagedSampleError
+from clipmill.options.common import DataOptions
 from clipmill.sources.columns import ColumnChooser, Columns, plain
-from clipmill.sources.delimited import read_delimited
-from clipmill.sources.listing import Blob, Listing
-from clipmill.sources.locating import Locator
+from clipmill.sources.csv_tables import read_delimited
+from clipmill.sources.file_list import Blob, FileList
+from clipmill.sources.locator import Locator
 from clipmill.sources.structured import Number, read_arrow, read_json, read_parquet
 from clipmill.storage.urls import Place
 from clipmill.terminal import progress
@@ -28,7 +28,7 @@ READERS = {
 }
 
 
-def list_table(path: Place, listing: Listing, options: DataOptions) -> None:
+def list_table(path: Place, listing: FileList, options: DataOptions) -> None:
     columns, rows = READERS[path.suffix.lower()](path, ColumnChooser(options, listing.needs_labels, listing.needs_text))
     locate = Locator([options.data_root] if options.data_root else _usual_roots(path))
     with progress(f"reading {path.name}", None) as advance:
@@ -50,7 +50,7 @@ def _usual_roots(table: Place) -> list[str]:
     return [str(folder), os.getcwd(), *(str(other) for other in others if other.is_dir())]
 
 
-def _add_row(listing: Listing, where: str, row: dict[str, Any], columns: Columns, locate: Locator) -> None:
+def _add_row(listing: FileList, where: str, row: dict[str, Any], columns: Columns, locate: Locator) -> None:
     def pop(column: str | None) -> Any:
         spellings = (name for name in row if column and plain(name) == plain(column))
         return row.pop(column if column in row else next(spellings, ""), None) if column else None
@@ -60,7 +60,7 @@ def _add_row(listing: Listing, where: str, row: dict[str, Any], columns: Columns
     listing.add(f"{where} ({name})", name, image, captions, labels[0].strip() if labels else None, row)
 
 
-def picture_in(cell: Any, listing: Listing, locate: Locator) -> tuple[str, Blob]:
+def picture_in(cell: Any, listing: FileList, locate: Locator) -> tuple[str, Blob]:
     """A path, or the bytes themselves, alone or in the {bytes, path} of Hugging Face's Parquet files."""
     name, data = (cell.get("path"), cell.get("bytes")) if isinstance(cell, dict) else (cell, cell)
     if isinstance(data, bytes):

@@ -7,21 +7,21 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from clipmill.config.schema import DataOptions
-from clipmill.encodings import decode_text
 from clipmill.errors import DamagedSampleError, InputError
+from clipmill.options.common import DataOptions
 from clipmill.shards.members import split_extensions
 from clipmill.shards.patterns import is_shard_name
 from clipmill.sources.captions import MAX_CAPTION_CHARACTERS, non_empty_texts
 from clipmill.sources.columns import USUAL_NAMES, plain
-from clipmill.sources.listing import STRAY, Blob, Listing, is_image_name
+from clipmill.sources.file_list import STRAY, Blob, FileList, is_image_name
 from clipmill.sources.structured import parse_json
 from clipmill.terminal import progress
+from clipmill.text_files import decode_text
 
 _MAX_JSON_BYTES = 1 << 24
 
 
-def list_tree(found: Iterable[tuple[str, Blob | None]], root: str, listing: Listing, options: DataOptions) -> None:
+def list_tree(found: Iterable[tuple[str, Blob | None]], root: str, listing: FileList, options: DataOptions) -> None:
     """`root` is put before the files' names in messages."""
     files: dict[str, Blob] = {}
     for name, blob in found:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clipmill.errors import InputError, first_line
-from clipmill.sources.benchmark import read_lines
+from clipmill.sources.clip_benchmark import read_lines
 from clipmill.sources.columns import plain
 from clipmill.storage.files import on_disk, status_of
 from clipmill.storage.urls import Place, place_of

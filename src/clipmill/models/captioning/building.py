@@ -9,10 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from clipmill.config.imports import create, import_object, is_import_path, outside_code, permitted
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, did_you_mean, first_line
-from clipmill.models.built import BuiltModel, Skeleton, as_json, companions_on_disk
+from clipmill.models.built_model import BuiltModel, Skeleton, as_json, companions_on_disk
 from clipmill.models.captioning.captioner import Captioner, as_vectors
 from clipmill.models.captioning.encoders import TowerVectors, blank_encoder, describe_encoder, read_model
 from clipmill.models.captioning.lstm import AttentionLSTM
@@ -22,6 +21,7 @@ from clipmill.models.captioning.tokenizing import RowTokenizer, describe_tokeniz
 from clipmill.models.captioning.transformer import TransformerDecoder
 from clipmill.models.captioning.vocabulary import WordVocabulary
 from clipmill.models.from_open_clip import evaluation_transform
+from clipmill.options.import_paths import create, import_object, is_import_path, outside_code, permitted
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "clipmill_captioner"

@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clipmill.models.built import BuiltModel
+from clipmill.models.built_model import BuiltModel
 from clipmill.models.captioning.captioner import Captioner
 from clipmill.models.captioning.parts import Decoder
 from clipmill.models.captioning.tokenizing import LibraryTokenizer, RowTokenizer

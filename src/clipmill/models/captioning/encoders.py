@@ -15,15 +15,17 @@ from open_clip.utils import to_2tuple
 from torch import Tensor, nn
 
 from clipmill.config.captioning import DECODER_LABEL
-from clipmill.config.imports import create, import_object
-from clipmill.config.schema import ModelOptions, TrainConfig, flag_of
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, did_you_mean
 from clipmill.models import from_transformers
-from clipmill.models.blocks import repeated_blocks
-from clipmill.models.build import build_model, is_from_transformers, read_architecture
-from clipmill.models.built import as_json
+from clipmill.models.built_model import as_json
+from clipmill.models.factory import build_model, is_from_transformers, read_architecture
 from clipmill.models.from_open_clip import open_clip_errors
-from clipmill.models.transformers_model import recompute_activations
+from clipmill.options.base import flag_of
+from clipmill.options.common import ModelOptions
+from clipmill.options.import_paths import create, import_object
+from clipmill.towers.blocks import repeated_blocks
+from clipmill.towers.transformers_towers import recompute_activations
 
 _USUAL_SIZE = 224
 _USUAL_PREPROCESS = {

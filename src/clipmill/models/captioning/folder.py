@@ -11,7 +11,7 @@ from torch import Tensor
 
 from clipmill.config.captioning import EXPORTED_WEIGHTS
 from clipmill.errors import InputError, first_line
-from clipmill.models.built import BuiltModel, files_as_tensors
+from clipmill.models.built_model import BuiltModel, files_as_tensors
 from clipmill.models.captioning.building import is_captioner, require_known_version
 
 DESCRIPTION = "captioner.json"

@@ -11,14 +11,14 @@ import open_clip
 import torch
 from torch import Tensor
 
-from clipmill.config.imports import create, import_object, is_import_path, outside_code
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch
 from clipmill.errors import InputError
 from clipmill.models.captioning.parts import Tokenizer
 from clipmill.models.captioning.vocabulary import WordVocabulary
 from clipmill.models.from_open_clip import open_clip_errors
 from clipmill.models.from_transformers import transformers_errors
+from clipmill.options.import_paths import create, import_object, is_import_path, outside_code
 
 PADDING = -1
 _MAX_REMEMBERED_WORDS = 500_000

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clipmill.encodings import open_text
 from clipmill.errors import InputError
 from clipmill.storage.urls import Place
+from clipmill.text_files import open_text
 
 MAX_WIDTH = 8192
 _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"BZh9")

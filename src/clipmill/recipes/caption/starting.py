@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from clipmill.checkpoint.finding import ALONE, open_named
+from clipmill.checkpoint.discovery import ALONE, open_named
 from clipmill.config.captioning import EXPORTED_WEIGHTS
-from clipmill.config.imports import outside_code
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, listing
-from clipmill.models.built import as_json, companions_on_disk, files_as_tensors
+from clipmill.models.built_model import as_json, companions_on_disk, files_as_tensors
 from clipmill.models.captioning.building import (
     BuiltCaptioner,
     assemble_captioner,
@@ -32,6 +31,7 @@ from clipmill.models.captioning.tokenizing import RowTokenizer, open_tokenizer
 from clipmill.models.captioning.vocabulary import WordVocabulary
 from clipmill.models.captioning.word_vectors import WordVectors, read_word_vectors
 from clipmill.models.weights import read_tensors
+from clipmill.options.import_paths import outside_code
 from clipmill.parallel import usable_cores
 from clipmill.recipes.recipe import Beginning
 from clipmill.sources.captions import Captions

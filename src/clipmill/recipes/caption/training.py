@@ -7,43 +7,43 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch, Objective, Outputs
 from clipmill.data.augment import Augment
-from clipmill.data.pairs import PairTransform, describe_pair
+from clipmill.data.pair_transform import PairTransform, describe_pair
 from clipmill.data.training_data import open_training_data
-from clipmill.engine.optimizer import decay_groups, with_rate_shares
+from clipmill.engine.optimizers import decay_groups, with_lr_scales
 from clipmill.evaluation.captions import CAPTION_SCORES, CaptionTask
 from clipmill.evaluation.task import RunEvaluation
-from clipmill.losses.tokens import token_losses, usual_chunk
-from clipmill.models.built import BuiltModel
+from clipmill.losses.token_loss import token_losses, usual_chunk
+from clipmill.models.built_model import BuiltModel
 from clipmill.models.captioning.building import BuiltCaptioner, captioner_skeleton, read_captioner
 from clipmill.models.captioning.captioner import Captioner
 from clipmill.models.captioning.tokenizing import teacher_forcing
 from clipmill.models.captioning.vocabulary import VOCABULARY, WordVocabulary
-from clipmill.models.normalising import Normalise
-from clipmill.models.trainable import choose_trainable
 from clipmill.recipes.adapting import count_trainable
 from clipmill.recipes.caption.showing import written_captions
 from clipmill.recipes.caption.starting import start_captioner
 from clipmill.recipes.recipe import Method, OwnModel, Recipe
-from clipmill.sources.pairs import PairReader
+from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Team
+from clipmill.towers.freeze import freeze_and_adapt
+from clipmill.towers.normalize import Normalize
 
 
 class Captioning(Objective):
     has_joint_loss = False
 
-    def __init__(self, model: Captioner, normalise: Normalise, smoothing: float, chunk: int) -> None:
+    def __init__(self, model: Captioner, normalize: Normalize, smoothing: float, chunk: int) -> None:
         super().__init__()
-        self.model, self.normalise = model, normalise
+        self.model, self.normalize = model, normalize
         self._losses = partial(token_losses, chunk=chunk, smoothing=smoothing)
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         return {"caption": batch["targets"].new_full((), len(batch["targets"]))}
 
     def forward(self, batch: Batch) -> Outputs:
-        states = self.model(self.normalise(batch["images"]), batch["inputs"]).flatten(0, 1)
+        states = self.model(self.normalize(batch["images"]), batch["inputs"]).flatten(0, 1)
         losses = self._losses(self.model.text_decoder.head, states.index_select(0, batch["places"]), batch["targets"])
         return Outputs({}, {"caption": losses.sum()})
 
@@ -63,8 +63,8 @@ def _build(config: TrainConfig, built: BuiltModel) -> Method:
     model, tokenizer = built.model, built.tokenizer
     encoder_lr, decoder_lr = (config.lr if rate is None else rate for rate in (config.encoder_lr, config.decoder_lr))
     of_encoder = config.model_copy(update={"image_lr": config.encoder_lr})
-    trainable = choose_trainable(model, of_encoder, built.preprocess["size"], tokenizer(["a photo"]))
-    shares = trainable.rate_shares | dict.fromkeys(
+    trainable = freeze_and_adapt(model, of_encoder, built.preprocess["size"], tokenizer(["a photo"]))
+    shares = trainable.lr_scales | dict.fromkeys(
         model.text_decoder.parameters(), decoder_lr / config.lr if config.lr else 1
     )
     if config.torchcompile:
@@ -82,11 +82,11 @@ def _build(config: TrainConfig, built: BuiltModel) -> Method:
         "trainable": count_trainable(list(model.parameters()), config.lora_rank),
     }
     return Method(
-        objective=Captioning(model, Normalise(built.preprocess), config.label_smoothing, chunk),
+        objective=Captioning(model, Normalize(built.preprocess), config.label_smoothing, chunk),
         transform=PairTransform(
             Augment(config.aug_cfg, built.preprocess), PairReader.from_options(config), tokenizer, teacher_forcing
         ),
-        parameter_groups=with_rate_shares(decay_groups(model, config.wd, config.wd_exclude), shares),
+        parameter_groups=with_lr_scales(decay_groups(model, config.wd, config.wd_exclude), shares),
         chance_loss=lambda batch_size: math.log(size),
         summary=summary | built.notes,
         side_files={VOCABULARY: tokenizer.inner.as_json()} if isinstance(tokenizer.inner, WordVocabulary) else {},

@@ -17,11 +17,10 @@ from clipmill.errors import DamagedSampleError
 from clipmill.evaluation.class_vectors import ClassVectors
 from clipmill.evaluation.panoptic import PanopticTask
 from clipmill.evaluation.task import RunEvaluation
-from clipmill.models.dense import dense_tower
-from clipmill.pictures.crop import fitted_size
-from clipmill.pictures.decode import Pixels, decode_image
-from clipmill.pictures.encode import encode_image
-from clipmill.recipes.matching import draw_records
+from clipmill.images.crop import fitted_size
+from clipmill.images.decode import Pixels, decode_image
+from clipmill.images.encode import encode_image
+from clipmill.recipes.examples import draw_records
 from clipmill.recipes.recipe import Trained
 from clipmill.recipes.regions.opening import classes_in_data
 from clipmill.recipes.regions.student import embed_classes
@@ -29,6 +28,7 @@ from clipmill.report.gallery import Card, Gallery, Line
 from clipmill.sources.annotated import regions_of
 from clipmill.sources.records import Record
 from clipmill.sources.vocabulary import read_vocabulary
+from clipmill.towers.dense import dense_tower
 
 _PICTURES = 8
 _NAMED_CLASSES = 8

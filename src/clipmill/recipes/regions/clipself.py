@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch, Outputs
 from clipmill.distributed import World
 from clipmill.losses.regions import cosine_distance
-from clipmill.models.build import BuiltModel
+from clipmill.models.built_model import BuiltModel
 from clipmill.recipes.recipe import Method, Recipe
 from clipmill.recipes.regions.class_maps import class_maps
 from clipmill.recipes.regions.opening import describe_sample, open_data, open_evaluations

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch, Outputs
 from clipmill.distributed import World
 from clipmill.errors import InputError
 from clipmill.evaluation.class_vectors import ClassVectors
 from clipmill.losses.regions import divergence
-from clipmill.models.build import BuiltModel, read_architecture, teacher_options
+from clipmill.models.built_model import BuiltModel
+from clipmill.models.factory import read_architecture, teacher_options
 from clipmill.recipes.distillation import build_teacher
 from clipmill.recipes.recipe import Method, Recipe
 from clipmill.recipes.regions.class_maps import class_maps

@@ -4,24 +4,25 @@ from typing import Any
 
 from clipmill.config.defaults import recipe_family
 from clipmill.config.regions import PanopticOptions, box_sides
-from clipmill.config.schema import TrainConfig, flag_of
+from clipmill.config.train_config import TrainConfig
 from clipmill.data.regions import Chooser, GridCells, LabelledBoxes, Proposals, RegionReader, grid_shapes
 from clipmill.data.training_data import TrainingData, open_training_data
 from clipmill.errors import InputError
 from clipmill.evaluation.panoptic import PanopticTask
 from clipmill.evaluation.task import RunEvaluation
-from clipmill.evaluation.tasks import open_tasks, open_zero_shot_tasks
-from clipmill.models.build import read_architecture
+from clipmill.evaluation.task_factory import open_tasks, open_zero_shot_tasks
+from clipmill.models.factory import read_architecture
+from clipmill.options.base import flag_of
 from clipmill.sources.annotated import add_regions, list_pictures
+from clipmill.sources.autodetect import Part, open_pictures
 from clipmill.sources.coco import read_coco
-from clipmill.sources.opening import Part, open_pictures
 from clipmill.sources.records import Record, Team
 from clipmill.sources.vocabulary import Vocabulary
 from clipmill.storage.urls import place_of
 
 
 def open_data(config: TrainConfig, team: Team) -> TrainingData:
-    return open_training_data(config, team, _open_part)
+    return open_training_data(config, team, lambda name, _, team: _open_part(name, config, team))
 
 
 def open_evaluations(config: TrainConfig, team: Team) -> list[RunEvaluation]:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch, Outputs
 from clipmill.distributed import World
 from clipmill.errors import InputError
 from clipmill.evaluation.class_vectors import ClassVectors
 from clipmill.losses.regions import federated_classes, federated_loss
-from clipmill.models.build import BuiltModel
+from clipmill.models.built_model import BuiltModel
 from clipmill.recipes.recipe import Method, Recipe
 from clipmill.recipes.regions.class_maps import class_maps
 from clipmill.recipes.regions.opening import classes_in_data, describe_sample, open_data, open_evaluations

@@ -6,21 +6,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from clipmill.config.defaults import is_pretrained
-from clipmill.config.schema import ModelOptions, TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch, Objective
 from clipmill.data.regions import RegionTransform
 from clipmill.distributed import World
 from clipmill.errors import InputError
 from clipmill.evaluation.class_vectors import ClassVectors
-from clipmill.evaluation.encoding import Encoder
-from clipmill.models.build import BuiltModel, build_skeleton
-from clipmill.models.dense import dense_tower
-from clipmill.models.pooling import pool_boxes
-from clipmill.models.trainable import hold_statistics
+from clipmill.evaluation.encoder import Encoder
+from clipmill.models.built_model import BuiltModel
+from clipmill.models.factory import build_skeleton
+from clipmill.options.common import ModelOptions
 from clipmill.recipes.adapting import adapt
 from clipmill.recipes.recipe import Method
 from clipmill.recipes.regions.opening import region_reader
 from clipmill.terminal import log
+from clipmill.towers.dense import dense_tower
+from clipmill.towers.freeze import hold_statistics
+from clipmill.towers.roi_pool import pool_boxes
 
 _PROMPTS_AT_ONCE = 256
 
@@ -52,7 +54,7 @@ class Student(nn.Module):
         }
 
     def forward(self, batch: Batch) -> Tensor:
-        return pool_boxes(self.tower(self.towers.normalise(batch["images"])), batch["pictures"], batch["boxes"])
+        return pool_boxes(self.tower(self.towers.normalize(batch["images"])), batch["pictures"], batch["boxes"])
 
 
 class RegionObjective(Objective):

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clipmill.config.schema import TrainConfig
+from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch
-from clipmill.models.build import BuiltModel
-from clipmill.models.dense import dense_tower
-from clipmill.models.pooling import pool_boxes
-from clipmill.models.towers import Towers
+from clipmill.models.built_model import BuiltModel
+from clipmill.towers.dense import dense_tower
+from clipmill.towers.dual_encoder import Towers
+from clipmill.towers.roi_pool import pool_boxes
 
 _CROPS_AT_ONCE = 256
 
@@ -51,7 +51,7 @@ class DenseTeacher(Teacher):
         self._tower = dense_tower(built.model)
 
     def _embed(self, batch: Batch) -> Tensor:
-        images = self.towers.normalise(batch["images"].index_select(0, batch["occupied"]))
+        images = self.towers.normalize(batch["images"].index_select(0, batch["occupied"]))
         # Its patches may not divide the canvas, and to drop the remainder would shift every box.
         if (side := self._tower.whole_cells(images.shape[-1])) != images.shape[-1]:
             images = F.interpolate(images, (side, side), mode="bicubic")

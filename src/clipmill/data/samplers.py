@@ -1,0 +1,123 @@
+"""The order of the data, as a pure function of the seed and the step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clipmill.contracts import Ref
+from clipmill.seeds import Words, derive_seed, permute, scramble
+
+_ATTEMPTS_IN_A_GROUP = 50
+
+
+@dataclass(frozen=True)
+class Passes:
+    """An endless stream of passes over `range(size)`, each with its runs of neighbours in a new order."""
+
+    size: int
+    run: int
+    seed: int
+
+    def at(self, positions: Words) -> Words:
+        passes, places = np.divmod(positions, np.uint64(self.size))
+        keys = scramble(passes, self.seed)
+        slots, within = np.divmod(places, np.uint64(self.run))
+        whole_runs = self.size // self.run
+        shuffled = slots < whole_runs  # a shorter run is left over, and ends the pass
+        slots[shuffled] = permute(slots[shuffled], whole_runs, keys[shuffled])
+        # Each pass also cuts the runs elsewhere, so that neither they nor the leftover repeat.
+        rotation = scramble(keys, self.seed) % np.uint64(self.size)
+        return (slots * np.uint64(self.run) + within + rotation) % np.uint64(self.size)
+
+
+class ShuffleSampler:
+    """Every record once in each pass."""
+
+    def __init__(self, size: int, batch_size: int, read_run: int, seed: int) -> None:
+        self._batch_size = batch_size
+        self._order = Passes(size, read_run, derive_seed(seed, "order"))
+        self._sample_key = derive_seed(seed, "sample")
+
+    def refs(self, step: int, rows: range) -> list[Ref]:
+        positions = np.arange(rows.start, rows.stop, dtype=np.uint64) + np.uint64(step * self._batch_size)
+        return list(map(Ref, self._records(positions).tolist(), scramble(positions, self._sample_key).tolist()))
+
+    def substitute(self, ref: Ref, attempt: int) -> Ref:
+        peers = self._peers(ref.record)
+        return Ref(peers[derive_seed(ref.seed, attempt) % len(peers)], ref.seed)
+
+    def _records(self, positions: Words) -> Words:
+        return self._order.at(positions)
+
+    def _peers(self, record: int) -> range:
+        """The records that may stand in for this one."""
+        return range(self._order.size)
+
+
+class WeightedSampler(ShuffleSampler):
+    """Sources laid end to end, each with a share in proportion to its size times its factor.
+
+    A pass gives each source a fixed number of places, which it fills from its own stream of passes.
+    So after each pass, the visits to a source's samples differ by at most one, whatever its factor.
+    """
+
+    def __init__(self, sizes: Sequence[int], factors: Sequence[float], batch_size: int, read_run: int, seed: int):
+        weights = [size * factor for size, factor in zip(sizes, factors, strict=True)]
+        self.places = [max(1, round(sum(sizes) * weight / sum(weights))) if weight else 0 for weight in weights]
+        super().__init__(sum(self.places), batch_size, read_run, seed)
+        self._streams = [Passes(size, read_run, derive_seed(seed, "source", n)) for n, size in enumerate(sizes)]
+        self._first_place = np.cumsum([0, *self.places], dtype=np.uint64)
+        self._first_record = np.cumsum([0, *sizes], dtype=np.uint64)
+
+    def _records(self, positions: Words) -> Words:
+        passes = positions // np.uint64(self._order.size)
+        places = self._order.at(positions)
+        sources = np.searchsorted(self._first_place, places, side="right") - 1
+        records = np.empty_like(places)
+        for source in np.unique(sources).tolist():
+            own = sources == source
+            in_stream = passes[own] * np.uint64(self.places[source]) + places[own] - self._first_place[source]
+            records[own] = self._first_record[source] + self._streams[source].at(in_stream)
+        return records
+
+    def _peers(self, record: int) -> range:
+        source = int(np.searchsorted(self._first_record, np.uint64(record), side="right")) - 1
+        return range(int(self._first_record[source]), int(self._first_record[source + 1]))
+
+
+class GroupSampler:
+    """Each step has a few `items` from each of some groups. The groups' records lie end to end, from `starts`.
+
+    Groups come in shuffled passes. Each visit to a group takes its next few items, in passes of their own.
+    """
+
+    def __init__(self, starts: NDArray[np.int64], items: int, batch_size: int, seed: int) -> None:
+        self._starts = starts
+        self._items = items
+        self._batch_size = batch_size
+        self._groups = Passes(len(starts) - 1, 1, derive_seed(seed, "groups"))
+        self._seed = seed
+
+    def refs(self, step: int, rows: range) -> list[Ref]:
+        positions = np.arange(rows.start, rows.stop, dtype=np.uint64) + np.uint64(step * self._batch_size)
+        slots, within = np.divmod(positions, np.uint64(self._items))
+        groups, visits = self._groups.at(slots), slots // np.uint64(self._groups.size)
+        starts = self._starts
+        firsts = starts[groups].astype(np.uint64)
+        sizes = starts[groups + np.uint64(1)].astype(np.uint64) - firsts
+        rounds, turns = np.divmod(visits, sizes // np.uint64(self._items))
+        places = turns * np.uint64(self._items) + within
+        keys = scramble(rounds, scramble(groups, derive_seed(self._seed, "items")))
+        for size in np.unique(sizes).tolist():
+            places[sizes == size] = permute(places[sizes == size], size, keys[sizes == size])
+        return list(
+            map(Ref, (firsts + places).tolist(), scramble(positions, derive_seed(self._seed, "sample")).tolist())
+        )
+
+    def substitute(self, ref: Ref, attempt: int) -> Ref:
+        """From its own group, unless all of that seems unreadable."""
+        group = int(np.searchsorted(self._starts, ref.record, side="right")) - 1
+        peers = range(*self._starts[group : group + 2]) if attempt < _ATTEMPTS_IN_A_GROUP else range(self._starts[-1])
+        return Ref(peers[derive_seed(ref.seed, attempt) % len(peers)], ref.seed)

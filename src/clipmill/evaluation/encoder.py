@@ -1,0 +1,180 @@
+"""Running a model over images and texts, shared out over the ranks, so that each is encoded once."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from clipmill.config.train_config import TrainConfig
+from clipmill.contracts import Damage
+from clipmill.data.workers import Loaded, load_in_order
+from clipmill.distributed import World, split_evenly
+from clipmill.errors import DamagedSampleError, InputError, listing
+from clipmill.images.decode import decode_image
+from clipmill.models.built_model import BuiltModel
+from clipmill.sources.records import Record, Source
+from clipmill.terminal import log, progress
+
+# Far beyond any context length; BPE takes quadratic time on a long word.
+MAX_CHARACTERS = 10_000
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Uses the stock model and the reference transform, in float32. All ranks call alike, and get the same."""
+
+    model: Any
+    built: BuiltModel
+    world: World
+    batch_size: int
+    config: TrainConfig
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.model.training
+        for buffer in self.model.buffers():  # every rank scores the model that the main one saves
+            self.world.copy_from_main(buffer)
+        try:
+            self.model.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.train(was_training)
+
+    def texts(self, texts: Sequence[str]) -> Tensor:
+        features = self._zeros(len(texts))
+        for rows in self.own_batches(len(texts)):
+            features[rows.start : rows.stop] = self._encode_text(texts[rows.start : rows.stop])
+        return self.world.sum(features)
+
+    def classifier(self, names: Sequence[str], templates: Sequence[str]) -> Callable[[Tensor], Tensor]:
+        """From image features to a score for each class. Classes of one name tie exactly."""
+        distinct, columns = without_repeats(names, self.world.device)
+        vectors = self.class_vectors(distinct, templates)
+        return lambda features: (features @ vectors.T)[:, columns]
+
+    def class_vectors(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        """For each class, the direction of the mean of its prompts' unit vectors."""
+        sums, each = self._zeros(len(names)), len(templates)
+        for rows in self.own_batches(len(names) * each):
+            prompts = [templates[row % each].replace("{c}", names[row // each]) for row in rows]
+            classes = torch.arange(rows.start, rows.stop, device=sums.device) // each
+            sums.index_add_(0, classes, self._encode_text(prompts))
+        return F.normalize(self.world.sum(sums), dim=-1)
+
+    def images(
+        self,
+        name: str,
+        source: Source,
+        note: Callable[[Record], Any],
+        reduce: Callable[[Tensor, list[Any]], Tensor] = lambda features, notes: features,
+        count: int | None = None,
+    ) -> tuple[Tensor, list[Any]]:
+        """A row and a note for each of the first `count` images that can be read, in order.
+
+        `note` takes from a record what the task needs, as JSON values. `reduce` makes rows of a batch's features.
+        """
+
+        def rows_of(images: Tensor, shown: Tensor, notes: list[Any]) -> Tensor:
+            return reduce(self.model.encode_image(images, normalize=True)[shown], notes)
+
+        return self.rows_of_images(name, source, note, rows_of, reduce(self._zeros(0), []), count)
+
+    def rows_of_images(
+        self,
+        name: str,
+        source: Source,
+        note: Callable[[Record], Any],
+        rows_of: Callable[[Tensor, Tensor, list[Any]], Tensor],
+        no_rows: Tensor,
+        count: int | None = None,
+    ) -> tuple[Tensor, list[Any]]:
+        """Likewise. `rows_of` gets a batch's distinct pictures, which of them each record shows, and the notes."""
+        world, count = self.world, count or len(source)
+        reader = _Reader(source, self.built.transform, note, self.config.max_image_pixels)
+        batches = self.own_batches(count)
+        rows = no_rows.new_empty(sum(map(len, batches)), *no_rows.shape[1:])
+
+        def encode_own_share() -> tuple[list[Any], list[Damage]]:
+            notes: list[Any] = []
+            damaged: list[Damage] = []
+            with (
+                load_in_order(reader.load, batches, self.config.workers, world.device) as loaded,
+                progress(name, len(batches)) as advance,
+            ):
+                for part in loaded:
+                    damaged += part.damaged
+                    if part.batch:
+                        new = json.loads(part.batch["notes"].cpu().numpy().tobytes())
+                        rows[len(notes) : len(notes) + len(new)] = rows_of(
+                            part.batch["images"], part.batch["shown"], new
+                        )
+                        notes += new
+                    advance(1)
+            return notes, damaged
+
+        shares = world.on_all(encode_own_share)
+        counts = [len(notes) for notes, _ in shares]
+        report_left_out(name, count, [damage for _, damaged in shares for damage in damaged])
+        return world.gather_rows(rows[: counts[world.rank]], counts), [each for notes, _ in shares for each in notes]
+
+    def _encode_text(self, texts: Sequence[str]) -> Tensor:
+        tokens = self.built.tokenizer([text[:MAX_CHARACTERS] for text in texts])
+        return self.model.encode_text(tokens.to(self.world.device), normalize=True)
+
+    def _zeros(self, rows: int) -> Tensor:
+        return torch.zeros(rows, self.model.embed_dim, device=self.world.device)
+
+    def own_batches(self, count: int, most: int | None = None) -> list[range]:
+        own = split_evenly(range(count), self.world.size)[self.world.rank]
+        size = min(self.batch_size, most or self.batch_size)
+        return [own[start : start + size] for start in range(0, len(own), size)]
+
+
+def report_left_out(name: str, count: int, damaged: Sequence[Damage]) -> None:
+    left_out = [damage.describe() for damage in damaged]
+    if len(left_out) == count:
+        raise InputError(f"No image of {name} could be read:{listing(left_out, 3)}")
+    if left_out:
+        log.warning(f"{len(left_out):,} of {count:,} images are left out:{listing(left_out)}")
+
+
+def without_repeats(items: Sequence[str], device: torch.device) -> tuple[list[str], Tensor]:
+    """The distinct items in order of appearance, and the place of each item among them."""
+    places: dict[str, int] = {}
+    numbers = [places.setdefault(item, len(places)) for item in items]
+    return list(places), torch.tensor(numbers, device=device)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    source: Source
+    transform: Callable[[Image.Image], Tensor]
+    note: Callable[[Record], Any]
+    max_pixels: int
+
+    def load(self, numbers: range) -> Loaded:
+        images: list[Tensor] = []
+        places: dict[bytes, int] = {}  # a table may repeat a picture for each of its captions
+        shown, notes, damaged = [], [], []
+        for record in self.source.read(numbers):
+            try:
+                note = self.note(record)
+                if record.image not in places:
+                    images.append(self.transform(Image.fromarray(decode_image(record.image, self.max_pixels))))
+                    places[record.image] = len(places)
+                shown.append(places[record.image])
+                notes.append(note)
+            except DamagedSampleError as error:
+                damaged.append(Damage(record.key, record.origin, str(error)))
+        if not images:
+            return Loaded({}, damaged)
+        packed = torch.frombuffer(bytearray(json.dumps(notes).encode()), dtype=torch.uint8)
+        return Loaded({"images": default_collate(images), "shown": torch.tensor(shown), "notes": packed}, damaged)

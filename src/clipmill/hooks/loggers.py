@@ -1,0 +1,129 @@
+"""Where metrics go: `metrics.jsonl`, TensorBoard and wandb."""
+
+import importlib.util
+import io
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from clipmill.config.resolve import run_folder
+from clipmill.config.train_config import TrainConfig
+from clipmill.errors import InputError, first_line
+from clipmill.report.gallery import Card, Gallery
+from clipmill.seeds import derive_seed
+from clipmill.storage.journal import Journal
+
+_PICTURE_SIZE = (224, 224)
+# Numbers go everywhere. A `Histogram` or a `Gallery` goes only to TensorBoard and wandb.
+Record = Callable[[int, Mapping[str, Any]], None]
+
+
+@dataclass(frozen=True)
+class Histogram:
+    counts: list[int]
+    edges: list[float]  # one more than the counts
+    lowest: float
+    highest: float
+    sum: float
+    sum_of_squares: float
+
+
+def require_destinations(config: TrainConfig) -> None:
+    if "wandb" in config.report_to and importlib.util.find_spec("wandb") is None:
+        raise InputError("--report-to wandb needs the wandb package. Install clipmill with the [wandb] extra.")
+    if config.histogram_every_steps and not config.report_to:
+        raise InputError("--histogram-every-steps needs somewhere to draw. Pass --report-to tensorboard or wandb.")
+
+
+@contextmanager
+def open_recorder(journal: Journal, config: TrainConfig, folder: Path, step: int) -> Iterator[Record]:
+    """Yield a function that writes one step's values everywhere, with files in `folder`. It starts after `step`."""
+    with ExitStack() as stack:
+        destinations: list[Record] = [partial(_append_numbers, journal)]
+        if "tensorboard" in config.report_to:
+            destinations.append(stack.enter_context(_tensorboard(folder, step)))
+        if "wandb" in config.report_to:
+            destinations.append(stack.enter_context(_wandb(config, folder)))
+        yield partial(_record_everywhere, destinations)
+
+
+def _record_everywhere(destinations: list[Record], step: int, values: Mapping[str, Any]) -> None:
+    for record in destinations:
+        record(step, values)
+
+
+def _append_numbers(journal: Journal, step: int, values: Mapping[str, Any]) -> None:
+    if numbers := {name: value for name, value in values.items() if not isinstance(value, Histogram | Gallery)}:
+        journal.append(step, numbers)
+
+
+def _picture(card: Card) -> Image.Image:
+    """All in one size, as wandb wants them."""
+    return ImageOps.pad(Image.open(io.BytesIO(card.jpeg)).convert("RGB"), _PICTURE_SIZE, color="white")
+
+
+def _texts(card: Card) -> list[str]:
+    """Each on one line."""
+    return [" ".join(text.split()) for text in (*(line.text for line in card.lines), card.note) if text]
+
+
+def _charted(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name if "/" in name else f"train/{name}": value for name, value in values.items() if value is not None}
+
+
+@contextmanager
+def _tensorboard(folder: Path, first_step: int) -> Iterator[Record]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(folder / "tensorboard", purge_step=first_step + 1, flush_secs=10) as writer:
+
+        def record(step: int, values: Mapping[str, Any]) -> None:
+            for name, value in _charted(values).items():
+                if isinstance(value, Histogram):
+                    moments = value.lowest, value.highest, sum(value.counts), value.sum, value.sum_of_squares
+                    writer.add_histogram_raw(name, *moments, value.edges[1:], value.counts, step)
+                elif isinstance(value, Gallery):
+                    for number, card in enumerate(value.cards, start=1):
+                        writer.add_image(f"{name}/{number:02}", np.array(_picture(card)), step, dataformats="HWC")
+                        # TensorBoard reads Markdown, in which only an indented block stays as it is.
+                        writer.add_text(f"{name}/{number:02}", "".join(f"    {text}\n" for text in _texts(card)), step)
+                else:
+                    writer.add_scalar(name, value, step)
+
+        yield record
+
+
+@contextmanager
+def _wandb(config: TrainConfig, folder: Path) -> Iterator[Record]:
+    import wandb
+
+    try:
+        run = wandb.init(
+            project=config.wandb_project_name,
+            name=config.name,
+            id=f"{derive_seed(str(run_folder(config))):x}",
+            resume="allow",
+            notes=config.wandb_notes or config.description,
+            dir=folder,
+            config=config.model_dump(mode="json"),
+        )
+    except wandb.Error as error:
+        raise InputError(f"wandb did not start: {first_line(error)} Log in, or set WANDB_MODE=offline.") from None
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, Gallery):
+            return [wandb.Image(_picture(card), caption=" | ".join(_texts(card))) for card in value.cards]
+        if isinstance(value, Histogram):
+            return wandb.Histogram(np_histogram=(np.array(value.counts), np.array(value.edges)))
+        return value
+
+    with run:
+        # wandb's own step cannot go back, and ours does after a crash.
+        run.define_metric("*", step_metric="step")
+        yield lambda step, values: run.log({"step": step} | {k: shown(v) for k, v in _charted(values).items()})

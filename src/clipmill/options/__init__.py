@@ -1,0 +1,1 @@
+"""The options that every recipe shares: their types, their flags and their YAML files."""

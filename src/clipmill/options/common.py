@@ -1,0 +1,324 @@
+"""The options that every recipe shares, in groups. Flags, YAML keys and help all derive from these classes."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from clipmill.options.base import Options, option, parameters
+from clipmill.options.values import (
+    COMMA_SEPARATED,
+    KEY_VALUE_PAIRS,
+    ONE_OR_MORE,
+    Amount,
+    Count,
+    Decay,
+    EncoderName,
+    FilePath,
+    Joined,
+    Location,
+    ModelName,
+    Parameters,
+    PositiveAmount,
+    PositiveAmounts,
+    PositiveCount,
+    ProperShare,
+    Share,
+    Sources,
+    TagOrFile,
+    Texts,
+)
+from clipmill.schedules import ScheduleName
+
+PrecisionName = Literal["amp_bf16", "amp", "fp32", "amp_bfloat16", "bf16", "fp16", "pure_bf16", "pure_fp16"]
+DEFAULT_BATCH_SIZE = 64
+DEFAULT_IMAGE_KEY = "jpg;png;jpeg;webp"
+DEFAULT_MAX_IMAGE_PIXELS = 250_000_000
+
+
+class Augmentation(Options):
+    """The keys of `--aug-cfg`."""
+
+    scale: tuple[PositiveAmount, PositiveAmount] = (0.9, 1.0)
+    ratio: tuple[PositiveAmount, PositiveAmount] = (3 / 4, 4 / 3)
+    color_jitter: Amount | tuple[Amount, ...] | None = None
+    color_jitter_prob: Share | None = None
+    gray_scale_prob: Share | None = None
+    re_prob: Share | None = None
+    re_count: PositiveCount | None = None
+    use_timm: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.scale[0] > self.scale[1] or self.ratio[0] > self.ratio[1]:
+            raise ValueError("scale and ratio are (lowest, highest)")
+        jitter = self.color_jitter if isinstance(self.color_jitter, tuple) else ()
+        if self.color_jitter_prob and not self.use_timm and (len(jitter) != 4 or jitter[3] > 0.5):
+            raise ValueError("color_jitter_prob needs color_jitter=(brightness, contrast, saturation, hue up to 0.5)")
+        return self
+
+
+class ModelOptions(Options):
+    """Model"""
+
+    model: ModelName = option("RN50", "An open_clip name, local-dir:DIR, hf-hub:REPO, or hf:NAME for transformers")
+    vision_model: EncoderName | None = option(None, "A transformers image encoder to use in place of --model")
+    text_model: EncoderName | None = option(None, "A transformers text encoder to join with --vision-model")
+    tokenizer: EncoderName | None = option(None, "A tokenizer to use in place of a transformers model's own")
+    projection_dim: PositiveCount | None = option(None, "Embedding width of two joined encoders (default: 512)")
+    pretrained: TagOrFile | None = option(None, "An open_clip tag or a file of weights to start from")
+    pretrained_image: bool = option(False, "Start a timm image tower from its ImageNet weights")
+    force_image_size: Annotated[tuple[PositiveCount, ...], ONE_OR_MORE] | None = option(
+        None, "Input size in pixels: one number, or height and width", min_length=1, max_length=2
+    )
+    force_context_length: PositiveCount | None = option(None, "Maximum number of tokens in a caption")
+    force_quick_gelu: bool = option(False, "Use the QuickGELU activation, which OpenAI's weights need")
+    force_patch_dropout: ProperShare | None = option(None, "Fraction of image patches to drop in training")
+    force_custom_text: bool = option(False, "Build the text tower as a module of its own")
+    image_mean: Annotated[tuple[float, ...], ONE_OR_MORE] | None = option(None, "Mean of each input channel")
+    image_std: PositiveAmounts | None = option(None, "Standard deviation of each input channel")
+    image_interpolation: Literal["bicubic", "bilinear", "random"] | None = option(None, "Filter for resizing images")
+    image_resize_mode: Literal["shortest", "longest", "squash"] | None = option(None, "How evaluation resizes images")
+
+    @field_validator("image_mean", "image_std")
+    @classmethod
+    def _three_channels(cls, values: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if values is not None and len(values) not in (1, 3):
+            raise ValueError("give one number or three")
+        return values and values * (3 // len(values))
+
+
+class DataOptions(Options):
+    """Data"""
+
+    train_data: Sources | None = option(None, "Tar shards, a table or a folder of images. Join several with ::")
+    train_data_args: Parameters = parameters("Arguments of a data set that is given as python:IMPORT_PATH")
+    train_data_upsampling_factors: Joined | None = option(None, "Sampling weight of each source, such as 1::2.5")
+    train_num_samples: PositiveCount | None = option(None, "Number of samples in an epoch (default: all)")
+    image_key: str = option(DEFAULT_IMAGE_KEY, "Extensions of the image member, in order of preference", fixed=True)
+    text_key: str = option("txt", "Extensions of the caption member, in order of preference", fixed=True)
+    json_text_key: str | None = option(None, "Take the caption from these fields (a;b) of the .json", fixed=True)
+    json_text_key_probs: Annotated[tuple[Amount, ...], ONE_OR_MORE] | None = option(
+        None, "Draw among the fields of --json-text-key with these weights"
+    )
+    caption_per_line: bool = option(False, "Treat each line of a text member as a caption of its own")
+    subset: FilePath | None = option(None, "Use only the samples whose uids are in this .npy file, repeats included")
+    max_train_samples: PositiveCount | None = option(None, "Use only the first N samples, for a trial run")
+    blur_field: str | None = option(None, "Blur the boxes in this field of the .json member while loading")
+    data_root: FilePath | None = option(None, "Folder where a table's image paths start (default: the table's)")
+    csv_img_key: str | None = option(None, "Column of images in a table (default: found by its usual names)")
+    csv_caption_key: str | None = option(None, "Column of captions in a table (default: found by its usual names)")
+    csv_label_key: str | None = option(None, "Column of class names in a table (default: found by its usual names)")
+    csv_separator: str | None = option(None, "Character between the columns of a table (default: detected)")
+    csv_encoding: str | None = option(None, "Text encoding of a table, such as cp1250 (default: detected)")
+    caption_template: Texts = option((), "Captions for class folders or labelled rows, with {c} for the class name")
+    aug_cfg: Annotated[Augmentation, KEY_VALUE_PAIRS] = Field(
+        default_factory=Augmentation, description="Data augmentation settings, as in open_clip"
+    )
+    aug_ramp_start: Amount | None = option(None, "Augment nothing before this epoch, and gradually more after it")
+    aug_ramp_epochs: Amount | None = option(None, "Epochs until --aug-cfg has its full strength (default: the rest)")
+    read_run: PositiveCount | None = option(
+        None, "Number of neighbouring samples that are read together (default: 1, up to 32 in a bucket)", fixed=True
+    )
+    stream: bool = option(False, "Read shards in sequence, with no index. Resuming is then not exact")
+    seed: Count = option(0, "Random seed of the initial weights, the data order and the augmentation", fixed=True)
+
+
+class LoaderOptions(Options):
+    """Data loading"""
+
+    workers: Count = option(4, "Number of data loader processes for each rank")
+    index_cache: FilePath | None = option(None, "Folder for the shards' indexes (default: beside the shards)")
+    allow_damaged_shards: bool = option(False, "Use what is left of missing or truncated shards")
+    max_damaged_fraction: Share = option(0.05, "Stop when more than this fraction of the samples is unusable")
+    max_image_pixels: Count = option(DEFAULT_MAX_IMAGE_PIXELS, "Larger images count as damaged. 0 means no limit")
+
+
+class RecipeOptions(Options):
+    """Recipe"""
+
+    scale: Location | None = option(None, "A preset: debug, small, medium, large, xlarge, laptop, or a YAML file")
+    recipe: str = ""  # `TrainConfig` gives this and `recipe_like` their choices
+    recipe_args: Parameters = parameters("Arguments of the function that makes an imported recipe")
+    recipe_like: str | None = None
+    siglip: bool | None = option(None, "Use the sigmoid loss (default: on for a transformers SigLIP)", fixed=True)
+
+
+class ScheduleOptions(Options):
+    """Batch size, length of the run and learning rate schedule"""
+
+    global_batch_size: PositiveCount | None = option(None, "Samples in one step, on any number of GPUs", fixed=True)
+    epochs: PositiveAmount = option(32, "Length of the run in passes over the data")
+    max_steps: PositiveCount | None = option(None, "Length of the run in optimizer steps")
+    total_samples: PositiveCount | None = option(None, "Length of the run in samples seen")
+    warmup: Count = option(10000, "Number of steps of linear learning rate warmup")
+    warmup_ratio: Share | None = option(None, "Warmup as a fraction of the run (default: 0.05 for a pretrained model)")
+    lr_scheduler: ScheduleName = option("cosine", "Learning rate schedule after the warmup")
+    skip_scheduler: bool = option(False, "Keep the learning rate constant, with no warmup")
+    epochs_cooldown: Amount | None = option(None, "Length of the cooldown of const-cooldown, in epochs")
+    cooldown_steps: Count | None = option(None, "Length of the cooldown of const-cooldown, in steps")
+    lr_cooldown_end: Amount = option(0.0, "Learning rate at the end of the cooldown")
+    lr_cooldown_power: PositiveAmount = option(1.0, "Exponent of the cooldown's polynomial decay")
+
+
+class OptimizerOptions(Options):
+    """Optimizer"""
+
+    opt: Literal["adamw", "muon"] = option("adamw", "AdamW, or Muon for the blocks' matrices with AdamW", fixed=True)
+    fast: bool = option(False, "Reach an accuracy sooner, by means that change the result: --opt muon")
+    lr: Amount = option(5e-4, "Peak learning rate. For a pretrained model the default is lower")
+    beta1: ProperShare = option(0.9, "AdamW's decay rate for the first moment")
+    beta2: ProperShare | None = option(None, "AdamW's beta2 (default: 0.98 if the model's name has 'vit', else 0.999)")
+    eps: PositiveAmount | None = option(None, "AdamW's epsilon (default: 1e-6 if the name has 'vit', else 1e-8)")
+    wd: Amount = option(0.2, "Strength of the weight decay")
+    wd_exclude: Texts = option((), "Glob patterns of further parameters that get no weight decay")
+    grad_clip_norm: PositiveAmount | None = option(None, "Clip the gradient to this norm")
+
+
+class FineTuningOptions(Options):
+    """Freezing, LoRA and each tower's learning rate"""
+
+    lock_image: bool = option(False, "Freeze the image tower")
+    lock_image_unlocked_groups: Count = option(0, "With --lock-image, train the last N groups: projection, then blocks")
+    lock_image_freeze_bn_stats: bool = option(False, "With --lock-image, freeze the BatchNorm statistics too")
+    lock_text: bool = option(False, "Freeze the text tower")
+    lock_text_unlocked_layers: Count = option(0, "With --lock-text, train the last N groups: projection, then blocks")
+    lock_text_freeze_layer_norm: bool = option(True, "With --lock-text, freeze the layer norms too")
+    unfreeze_blocks: int | None = option(
+        None, "Train only the image tower's last N blocks, final norm and projection. -1 trains all of it", ge=-1
+    )
+    lora_rank: PositiveCount | None = option(None, "Train LoRA adapters of this rank, not the blocks", fixed=True)
+    lora_alpha: PositiveAmount | None = option(None, "Scale LoRA by alpha / rank (default: the rank)", fixed=True)
+    image_lr: Amount | None = option(None, "Peak learning rate of the image tower (default: --lr)")
+    text_lr: Amount | None = option(None, "Peak learning rate of the text tower (default: --lr)")
+    image_layer_decay: Decay | None = option(None, "Layer-wise learning rate decay in the image tower")
+    text_layer_decay: Decay | None = option(None, "Layer-wise learning rate decay in the text tower")
+
+
+class ExecutionOptions(Options):
+    """Devices, memory and speed (these may change when a run resumes)"""
+
+    batch_size: PositiveCount | None = option(
+        None, "Micro-batch size (default: 64). With --global-batch-size it is only a cap (default: what fits)"
+    )
+    accum_freq: PositiveCount = option(1, "Gradient accumulation steps. With --global-batch-size, the least number")
+    device: str = option("auto", "Device to run on: auto, cpu, cuda or cuda:N")
+    precision: PrecisionName = option("amp_bf16", "Mixed precision: amp_bf16 is bfloat16, and amp is float16")
+    grad_checkpointing: bool | None = option(None, "Recompute activations to save memory (default: where needed)")
+    device_memory: PositiveAmount | None = option(None, "Memory of each rank in GiB (default: its device's)")
+    fsdp: bool = option(False, "Shard the weights, gradients and optimizer state across the ranks")
+    fast_towers: bool = option(True, "Skip work in the towers that cannot change the result")
+    torchcompile: bool = option(False, "Compile the towers with torch.compile")
+    torchcompile_backend: str = option("inductor", "Backend of torch.compile")
+    torchcompile_mode: Literal["default", "max-autotune-no-cudagraphs"] | None = option(None, "Mode of torch.compile")
+    deterministic: bool = option(False, "On CUDA, turn TF32 and autotuning off to get the same bits in every run")
+    use_bn_sync: bool | None = option(None, "Synchronize BatchNorm across CUDA ranks (default: the recipe's choice)")
+    ddp_static_graph: bool = option(False, "Use DDP's static graph. It has no effect with gradient accumulation")
+    dist_backend: Literal["nccl", "gloo"] | None = option(None, "Backend of torch.distributed (default: by device)")
+    no_set_device_rank: bool = option(False, "Use GPU 0 in every process, for launchers that show each only its own")
+    cache_dir: FilePath | None = option(None, "Folder for downloaded models and tokenizers")
+    max_skipped_steps: PositiveCount = option(10, "Stop after this many non-finite steps in a row")
+    rank_timeout: PositiveAmount = option(1200, "Seconds to wait for a rank that is missing or makes no progress")
+
+
+class CheckpointOptions(Options):
+    """Run folder and checkpoints"""
+
+    output_dir: FilePath = option("logs", "The run folder is <output-dir>/<name>, on disk or in a bucket")
+    name: str | None = option(None, "Name of the run (default: <scale>_scale, or derived from the options)")
+    description: str = option("", "A note that is kept with the run")
+    remote_sync: FilePath | None = option(None, "Mirror a local run folder to <remote-sync>/<name>")
+    remote_sync_frequency: PositiveAmount = option(300, "Seconds between copies of the logs to a bucket")
+    resume: Location = option("latest", "Where to start: latest, a checkpoint, or bare weights to fine-tune")
+    save_every_steps: Count = option(0, "Save a checkpoint at multiples of this step")
+    save_every_minutes: Amount = option(15, "Save a checkpoint when this long has passed. 0 means never")
+    save_frequency: Count = option(0, "Save a checkpoint every N epochs")
+    num_checkpoints: PositiveCount | None = option(None, "Divide the run into N epochs, and save after each")
+    keep_checkpoints: Count | None = option(
+        None, "Keep only the newest N checkpoints. 0 keeps all (default: 3, and those saved by epochs)"
+    )
+    delete_previous_checkpoint: bool = option(False, "The same as --keep-checkpoints 2")
+    export: Literal["native", "open_clip", "transformers", "sentence-transformers", "none"] = option(
+        "none", "Export the model to <run>/export at the end. native is the model's own library"
+    )
+
+    @field_validator("name")
+    @classmethod
+    def _stays_inside(cls, name: str | None) -> str | None:
+        if name is not None and (name.startswith("/") or ".." in name.split("/") or not name.strip()):
+            raise ValueError("give a folder name; --output-dir says where it goes")
+        return name
+
+
+class LoggerOptions(Options):
+    """Logging"""
+
+    log_every_n_steps: PositiveCount = option(100, "Log the metrics every N steps")
+    histogram_every_steps: Count = option(0, "Log histograms of the weights and gradients every N steps")
+    report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], COMMA_SEPARATED] = option(
+        ("tensorboard",), "Loggers to use: tensorboard, wandb, both with a comma, or none"
+    )
+    report_to_wandb: bool = option(False, "Add wandb to --report-to")
+    report_to_tb: bool = option(False, "Add tensorboard to --report-to")
+    wandb_project_name: str = option("open-clip", "Name of the wandb project")
+    wandb_notes: str = option("", "Notes for the wandb run")
+
+
+class EvaluationOptions(Options):
+    """Evaluation (at step 0, at regular intervals and at the end)"""
+
+    zeroshot_data: FilePath | None = option(None, "Class folders, a table with labels, or CLIP_benchmark's layout")
+    template: Texts = option((), "Prompts for zero-shot classification, with {c} for the class name")
+    imagenet_val: FilePath | None = option(None, "ImageNet's validation set, scored with open_clip's prompts")
+    imagenet_v2: FilePath | None = option(None, "The ImageNetV2 test set, scored with open_clip's prompts")
+    val_data: Sources | None = option(None, "Validation data, in any form that --train-data takes")
+    val_data_args: Parameters = parameters("Arguments of validation data that is given as python:IMPORT_PATH")
+    val_num_samples: PositiveCount | None = option(None, "Use only this many validation samples (default: all)")
+    zeroshot_frequency: Count = option(2, "Run the zero-shot evaluations every N epochs")
+    val_frequency: Count = option(1, "Evaluate on --val-data every N epochs")
+    eval_every_steps: PositiveCount | None = option(None, "Run all evaluations every N steps, not by epochs")
+    best_metric: str | None = option(None, "Keep the checkpoint that is best by this metric, such as zeroshot_top1")
+    ema_decay: ProperShare | None = option(None, "Also keep and evaluate an EMA of the weights, with this decay")
+    alpha: Share | None = option(None, "Evaluate and export a WiSE-FT blend with this share of the trained weights")
+
+
+class LaunchOptions(Options):
+    """This launch only"""
+
+    stop_after_step: Count | None = option(None, "Save and stop at this step, without changing the schedule")
+    max_train_minutes: PositiveAmount | None = option(None, "Save and stop after this many minutes")
+    profile: bool = option(False, "Write a PyTorch profiler trace of three steps to <run>/profile.json.gz")
+
+
+class ReadOptions(LoaderOptions, DataOptions):
+    """All that opening a source needs."""
+
+
+class TaskOptions(EvaluationOptions, ReadOptions):
+    """All that opening an evaluation task needs."""
+
+
+# These make one run a different experiment from another.
+DEFINING_GROUPS = (ModelOptions, DataOptions, RecipeOptions, ScheduleOptions, OptimizerOptions, FineTuningOptions)
+OTHER_GROUPS = (ExecutionOptions, LoaderOptions, CheckpointOptions, LoggerOptions, EvaluationOptions, LaunchOptions)
+
+
+class CommonOptions(
+    LaunchOptions,
+    LoggerOptions,
+    CheckpointOptions,
+    ExecutionOptions,
+    FineTuningOptions,
+    OptimizerOptions,
+    ScheduleOptions,
+    RecipeOptions,
+    TaskOptions,
+    ModelOptions,
+):
+    """All of the groups. At run time this is always a `TrainConfig`, which adds the recipes' own options."""
+
+
+# What any command needs to read the data as training does.
+READING_OPTIONS = (
+    *("image_key", "text_key", "json_text_key", "data_root", "caption_template", "max_image_pixels"),
+    *(name for name in DataOptions.model_fields if name.startswith("csv_")),
+)

@@ -1,0 +1,84 @@
+"""Flags of open_clip's and DataComp's trainers that are not options here: the needless ones and the missing ones."""
+
+from typing import Any
+
+from clipmill.errors import InputError
+from clipmill.options.base import flag_of
+
+ALIASES = {
+    "logs": "output_dir",
+    "max_seq_length": "force_context_length",
+    "max_eval_samples": "val_num_samples",
+    "visual_layer_decay": "image_layer_decay",
+    "exp_name": "name",
+    "data_dir": "train_data",
+    "method_type": "recipe",
+    "train_image_root": "data_root",
+    "data_weights": "train_data_upsampling_factors",
+}
+
+_TILED = "the loss always covers the global batch, in tiles, with exact gradients"
+_WORKERS = "workers always last for the whole run"
+_BLOCKS = "the towers are compiled block by block, and settle on their shapes"
+
+# Accepted with a note, because the behaviour that they ask for is built in.
+NEEDLESS_SWITCHES = {
+    "local_loss": _TILED,
+    "gather_with_grad": _TILED,
+    "dataset_resampled": "every pass is a fresh shuffle of all samples, on any number of shards",
+    "use_cached_shards": "shards are read in place",
+    "save_most_recent": "checkpoints/epoch_latest.pt is always kept",
+    "fused_caption_loss": "the caption loss always runs in chunks, on real tokens only",
+    "persistent_workers": _WORKERS,
+    "no_persistent_workers": _WORKERS,
+    "torchcompile_dynamic": _BLOCKS,
+    "no_torchcompile_dynamic": _BLOCKS,
+}
+NEEDLESS_VALUES = {
+    "loss_dist_impl": _TILED,
+    "siglip_chunk_size": _TILED,
+    "torchcompile_strategy": _BLOCKS,
+    "log_metric_every_n_steps": "--log-every-n-steps sets the interval for every destination",
+    "train_loss_ema_samples": "the logged loss is that of the step's global batch, unsmoothed",
+    "caption_loss_compute_dtype": "losses are always computed in float32",
+    "dataset_type": "the kind of data is recognised",
+    "dist_url": "the address comes from torchrun or SLURM",
+    "fsdp_checkpoint": "checkpoints are sharded, and epoch_latest.pt has the whole weights",
+    "remote_sync_protocol": "the address says which service it is",
+}
+# Of these flags, only the listed values are needless.
+_ONLY = {
+    "dataset_type": ("auto", "webdataset", "csv"),
+    "dist_url": ("env://",),
+    "caption_loss_compute_dtype": ("float32",),
+}
+
+# Features that are missing, by the start of their flags' names.
+_MISSING = {
+    "a group of its own for the text pooler": ("text_pooler_own_group",),
+    "its other optimizers and their settings": ("opt_kwargs", "opt_fallback_list", "momentum"),
+    "MaMMUT models": ("torchcompile_pass_break",),
+    "open_clip's other validation settings": ("val_",),
+    "FSDP's other settings": ("fsdp_",),
+    "audio models": ("audio_", "pretrained_audio"),
+    "NaFlex batching": ("naflex_", "use_naflex", "force_naflex", "length_bucketing", "bucket_", "text_pad_multiple"),
+    "8-bit linear layers": ("use_bnb_linear",),
+    "logs for each node": ("log_local",),
+    "debug logs": ("debug",),
+    "copies of the source tree": ("copy_codebase",),
+    "Horovod and TorchScript": ("horovod", "torchscript", "trace"),
+}
+
+
+def note_for_needless(name: str, value: Any) -> str | None:
+    """The note for a needless flag, or None if `name` is not one."""
+    if name in _ONLY and value not in _ONLY[name]:
+        raise InputError(f"{flag_of(name)} {value} is not supported; only {' or '.join(_ONLY[name])} is.")
+    reason = NEEDLESS_SWITCHES.get(name) or NEEDLESS_VALUES.get(name)
+    return reason and f"{flag_of(name)} is not needed: {reason}."
+
+
+def refuse_if_missing(name: str) -> None:
+    for feature, prefixes in _MISSING.items():
+        if name.startswith(prefixes):
+            raise InputError(f"{flag_of(name)} is open_clip's, but clipmill lacks {feature}. Remove it to go on.")

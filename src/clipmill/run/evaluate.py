@@ -1,0 +1,197 @@
+"""Evaluating a finished model: on the data that is given, or on DataComp's suite."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from clipmill.config.captioning import SearchOptions
+from clipmill.config.regions import EVALUATING_REGIONS
+from clipmill.config.train_config import TrainConfig
+from clipmill.distributed import World, join_world
+from clipmill.engine.precision import cuda_kernels
+from clipmill.errors import ClipmillError, InputError, did_you_mean, listing
+from clipmill.evaluation.captions import CaptionTask
+from clipmill.evaluation.encoder import Encoder
+from clipmill.evaluation.imagenet import open_imagenet
+from clipmill.evaluation.panoptic import PanopticTask
+from clipmill.evaluation.results import Line, Results, result_line
+from clipmill.evaluation.retrieval import RetrievalTask
+from clipmill.evaluation.suite import open_suite_task
+from clipmill.evaluation.task import Task
+from clipmill.evaluation.task_factory import open_recognised
+from clipmill.evaluation.tasklist import DATACOMP, Average, Entry, averages, read_tasklist
+from clipmill.models.captioning.building import is_captioner
+from clipmill.models.weights import digest_of
+from clipmill.options.base import changed_among, flag_of
+from clipmill.options.common import DEFAULT_BATCH_SIZE
+from clipmill.run.load import open_model
+from clipmill.sources.coco import read_coco
+from clipmill.storage.files import publish_text
+from clipmill.storage.urls import Place
+from clipmill.terminal import log
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Which of a run's weights to score."""
+
+    ema: bool = False
+    alphas: Sequence[float] = ()
+    allowed: Sequence[str] = ()  # the import paths of a captioner's parts
+
+
+@dataclass(frozen=True)
+class _Variant:
+    encoder: Encoder
+    step: int | None
+    ema: bool
+    alpha: float | None
+
+    def labelled(self, line: Line) -> Line:
+        return line | ({"ema": True} if self.ema else {}) | ({} if self.alpha is None else {"alpha": self.alpha})
+
+    @property
+    def suffix(self) -> str:
+        return "_ema" * self.ema + ("" if self.alpha is None else f"_alpha{self.alpha:g}")
+
+    @property
+    def digest(self) -> str:
+        """Of all that decides the scores."""
+        built = self.encoder.built
+        described = json.dumps([digest_of(built.model), built.architecture, built.preprocess], default=str)
+        return hashlib.sha256(described.encode()).hexdigest()[:32]
+
+
+def evaluate(
+    config: TrainConfig, weights: Weights, data_paths: Sequence[str], kind: str | None, show: Callable[[Line], None]
+) -> None:
+    """Show a line of DataComp's `eval_results.jsonl` for each data set and blend."""
+    with _joined(config) as world:
+        tasks = [open_recognised(path, config, world, kind) for path in data_paths]
+        tasks += [open_imagenet(path, config, world) for path in (config.imagenet_val, config.imagenet_v2) if path]
+        if path := config.val_data:
+            has_regions = read_coco(path, config.csv_encoding)
+            tasks.append(PanopticTask.open(path, config) if has_regions else RetrievalTask.open(path, config, world))
+        if not any(isinstance(task, PanopticTask) for task in tasks):
+            for name in changed_among(config, EVALUATING_REGIONS):
+                raise InputError(f"{flag_of(name)} needs a COCO panoptic or instance file as --data. Or remove it.")
+        for variant in _variants(config, weights, world):
+            if is_captioner(variant.encoder.built.architecture):
+                tasks = _as_caption_tasks(tasks, data_paths, config, world, kind)
+            for task in tasks:
+                log.info(task.describe())
+                show(variant.labelled(result_line(task.name, task.name, task.score(variant.encoder), task.main_metric)))
+
+
+def evaluate_suite(
+    config: TrainConfig,
+    weights: Weights,
+    tasklist: str | None,
+    data_dir: Place,
+    output_dir: Place,
+    show: Callable[[Line], None],
+    show_average: Callable[[Average], None],
+) -> None:
+    entries = read_tasklist(tasklist) if tasklist else DATACOMP
+    with _joined(config) as world:
+        if not world.on_main(data_dir.is_dir):
+            raise InputError(f"There is no folder {data_dir}. Give --data-dir the one with the wds_*_test folders.")
+        for variant in _variants(config, weights, world):
+            if is_captioner(variant.encoder.built.architecture):
+                raise InputError(f"{config.model} is a captioner, which DataComp's suite cannot score. Give --data.")
+            main_metrics, failures = _score_suite(variant, entries, data_dir, output_dir, show)
+            if failures:
+                named = listing([f"{key}: {reason}" for key, reason in failures.items()], most=len(failures))
+                message = f"{len(failures)} of {len(entries)} tasks could not be scored:{named}"
+                if not main_metrics:
+                    raise InputError(message)
+                log.warning(message)
+            means = averages(main_metrics)
+            summary = {"step": variant.step, "averages": [mean._asdict() for mean in means], "not_scored": failures}
+            path = output_dir / f"eval_summary{variant.suffix}.json"
+            world.on_main(partial(publish_text, path, json.dumps(variant.labelled(summary), indent=2) + "\n"))
+            for mean in means:
+                show_average(mean)
+
+
+def _as_caption_tasks(
+    tasks: Sequence[Task], data_paths: Sequence[str], config: TrainConfig, world: World, kind: str | None
+) -> list[Task]:
+    """The data was opened before the model, so that mistakes in it show at once."""
+    for name in ["task"] * bool(kind) + changed_among(config, ("imagenet_val", "imagenet_v2", "template", "group_key")):
+        raise InputError(f"{flag_of(name)} does not apply to a captioner, which is scored on pictures with captions.")
+    return [
+        CaptionTask(task.data) if isinstance(task, RetrievalTask) else CaptionTask.open(path, config, world)
+        for task, path in zip(tasks, [*data_paths, *filter(None, [config.val_data])], strict=True)
+    ]
+
+
+def _score_suite(
+    variant: _Variant, entries: Sequence[Entry], data_dir: Place, output_dir: Place, show: Callable[[Line], None]
+) -> tuple[dict[Entry, float | None], dict[str, str]]:
+    """Each task's main metric, or why it has none."""
+    world, path = variant.encoder.world, output_dir / f"eval_results{variant.suffix}.jsonl"
+    results = world.on_main(lambda: Results.open(path, variant.digest, variant.step))
+    finished, main_metrics, failures = dict(results.lines), {}, {}
+    for entry in entries:
+        try:
+            line = _reused(entry, finished[entry.key]) if entry.key in finished else _scored(entry, data_dir, variant)
+        except ClipmillError as error:
+            log.warning(f"{entry.name} cannot be scored. {error}")
+            failures[entry.key] = str(error).partition("\n")[0]
+            continue
+        line = variant.labelled(line)
+        world.on_main(partial(results.add, line))
+        main_metrics[entry] = line["metrics"]["main_metric"]
+        show(line)
+    return main_metrics, failures
+
+
+def _scored(entry: Entry, data_dir: Place, variant: _Variant) -> Line:
+    task = open_suite_task(entry.key, data_dir, variant.encoder.config, variant.encoder.world)
+    log.info(f"{entry.name}: {task.describe()}")
+    return _line_of(entry, task.score(variant.encoder), task.main_metric)
+
+
+def _reused(entry: Entry, line: Line) -> Line:
+    """The task list may have been given another name or main metric since."""
+    log.info(f"{entry.name} is scored already.")
+    return _line_of(entry, line["metrics"], "main_metric")
+
+
+def _line_of(entry: Entry, scores: dict[str, float | None], usual_metric: str | None) -> Line:
+    if entry.main_metric and entry.main_metric not in scores:
+        hint = did_you_mean(entry.main_metric, scores)
+        raise InputError(f"The task list asks for {entry.main_metric}, which this task does not report.{hint}")
+    return result_line(entry.key, entry.name, scores, entry.main_metric or usual_metric)
+
+
+@contextmanager
+def _joined(config: TrainConfig) -> Iterator[World]:
+    with join_world(config.device) as world, cuda_kernels(world.device, deterministic=config.deterministic):
+        yield world
+
+
+def _variants(config: TrainConfig, weights: Weights, world: World) -> Iterator[_Variant]:
+    """One model, whose weights change in place from each to the next."""
+    opened = open_model(
+        config, config.cache_dir, world, ema=weights.ema, blends=bool(weights.alphas), allowed=weights.allowed
+    )
+    built, checkpoint = opened.built, opened.checkpoint
+    for name in () if is_captioner(built.architecture) else changed_among(config, SearchOptions.model_fields):
+        raise InputError(f"{flag_of(name)} is for captioners, and {config.model} is not one. Remove it.")
+    if checkpoint:  # the loss and the canvas are the ones that the run trained with
+        stored = checkpoint.facts.config
+        canvas = config.det_image_size or stored.get("det_image_size")
+        config = config.model_copy(update={"siglip": stored.get("siglip"), "det_image_size": canvas})
+    if not weights.alphas:
+        opened.mention_alpha()
+    encoder = Encoder(built.model.to(world.device), built, world, config.batch_size or DEFAULT_BATCH_SIZE, config)
+    alphas: list[float | None] = [*weights.alphas] or [None]
+    for alpha in alphas:
+        if alpha is not None:
+            opened.blend(alpha)
+        yield _Variant(encoder, checkpoint.step if checkpoint else None, weights.ema, alpha)

@@ -1,0 +1,175 @@
+"""A model for use, from a run folder, a checkpoint or anything that `--model` takes."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import open_clip
+import torch
+from PIL import Image
+
+from clipmill.checkpoint.contents import Checkpoint
+from clipmill.checkpoint.discovery import ALONE, is_checkpoint_folder, open_named, open_newest
+from clipmill.config.train_config import TrainConfig
+from clipmill.distributed import World
+from clipmill.errors import InputError
+from clipmill.models.built_model import BuiltModel
+from clipmill.models.captioning.building import is_captioner, rebuild_captioner
+from clipmill.models.captioning.folder import DESCRIPTION, read_captioner_folder
+from clipmill.models.factory import build_model, is_from_transformers, rebuild_model
+from clipmill.models.weights import digest_of, load_weights
+from clipmill.models.wise_ft import set_to_blend
+from clipmill.options.base import flag_of
+from clipmill.options.common import ModelOptions
+from clipmill.run.folder import RunFolder
+from clipmill.run.resume import build_start, check_pretrained
+from clipmill.storage.urls import Place, is_url, place_of
+from clipmill.terminal import log
+from clipmill.towers.dense import DenseTower, dense_tower
+
+
+class LoadedModel(NamedTuple):
+    model: Any  # in evaluation mode, with open_clip's `encode_image` and `encode_text`, or a captioner's `generate`
+    transform: Callable[[Image.Image], torch.Tensor]
+    tokenizer: Callable[[list[str]], torch.Tensor]
+
+    def dense(self) -> DenseTower:
+        """The image tower, as a module that embeds every cell. Raises `InputError` for a tower that cannot."""
+        return dense_tower(self.model)
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    built: BuiltModel
+    checkpoint: Checkpoint | None  # None for a model that is not a run's
+    options: ModelOptions
+    cache_dir: str | None
+    weights_key: str
+
+    def blend(self, alpha: float) -> None:
+        """Set the model's weights to `alpha` of the trained ones, and the rest from the starting ones (WiSE-FT)."""
+        if self.checkpoint is None:
+            raise InputError(f"--alpha blends a run with its starting weights, and {self.options.model} is not a run.")
+        if is_captioner(self.built.architecture):
+            raise InputError("--alpha does not apply to a captioner, whose decoder starts from random weights.")
+        trained = self.checkpoint.contents[self.weights_key]
+        set_to_blend(self.built.model, trained if alpha == 1 else self._starting_weights, trained, alpha)
+
+    @property
+    def own_alpha(self) -> float:
+        """The blend that the run's evaluations scored."""
+        alpha = self.checkpoint.facts.config.get("alpha") if self.checkpoint else None
+        return 1 if alpha is None else alpha
+
+    def mention_alpha(self) -> None:
+        if self.own_alpha != 1:
+            log.info(f"note: these are the weights as trained. The run's own figures need --alpha {self.own_alpha:g}.")
+
+    @cached_property
+    def _starting_weights(self) -> dict[str, torch.Tensor]:
+        assert self.checkpoint
+        facts, moved = self.checkpoint.facts, self.options.pretrained
+        config = TrainConfig.model_validate(facts.config)
+        if moved and is_from_transformers(facts.model["model_cfg"]):  # the folder that described it may be gone
+            built = rebuild_model(facts.model, self.checkpoint.contents[self.weights_key], moved)
+            load_weights(built.model, moved)
+        else:
+            resumed = config.resume if config.resume != "latest" else facts.origin
+            is_a_step_back = resumed and RunFolder.of(config).holds(place_of(resumed))
+            start = moved or config.pretrained or (None if is_a_step_back else resumed)
+            built = build_start(config.model_copy(update={"pretrained": start}), self.cache_dir)
+        if built.weights is None:
+            raise InputError(
+                f"{self.checkpoint.path} started from random weights, so --alpha has nothing to blend with."
+            )
+        if facts.start_digest not in (None, digest_of(built.model)):
+            raise InputError(
+                f"{built.weights} no longer has the weights that {self.checkpoint.path} started from. "
+                "Give their file with --pretrained."
+            )
+        return built.model.state_dict()
+
+
+def load(
+    path: str | os.PathLike[str] | Place,
+    *,
+    device: str | torch.device = "cpu",
+    ema: bool = False,
+    alpha: float | None = None,
+    allow_import: Sequence[str] = (),
+) -> LoadedModel:
+    """Load a run folder's newest sound checkpoint, a checkpoint, an export, or anything that `--model` takes.
+
+    With `ema`, the moving average that `--ema-decay` kept. With `alpha`, that much of a run's trained weights, and the
+    rest from its starting ones. A captioner's parts from outside the package load only if `allow_import` names them.
+    """
+    if alpha is not None and not 0 <= alpha <= 1:
+        raise InputError(f"alpha is {alpha}. Give a number from 0 to 1.")
+    options = ModelOptions(model=os.fspath(path) if isinstance(path, os.PathLike) else str(path))
+    opened = open_model(options, ema=ema, allowed=[allow_import] if isinstance(allow_import, str) else allow_import)
+    if alpha is not None:
+        opened.blend(alpha)
+    built = opened.built
+    return LoadedModel(built.model.to(device).eval(), built.transform, built.tokenizer)
+
+
+def open_model(
+    options: ModelOptions,
+    cache_dir: str | None = None,
+    world: World = ALONE,
+    *,
+    ema: bool = False,
+    blends: bool = False,
+    allowed: Sequence[str] = (),
+) -> OpenedModel:
+    """If the caller `blends`, `--pretrained` beside a run says where its starting weights are now."""
+    path, key = place_of(os.path.expanduser(options.model)), "state_dict_ema" if ema else "state_dict"
+    if isinstance(path, Path) and (path / DESCRIPTION).is_file() and not ema:
+        _refuse_model_options(options, path, "model")
+        captioner = rebuild_captioner(*read_captioner_folder(path), str(path), allowed)
+        return OpenedModel(captioner, None, options, cache_dir, key)
+    if isinstance(path, Path) and (path / "open_clip_config.json").is_file():
+        options = options.model_copy(update={"model": f"local-dir:{path}"})
+    elif isinstance(path, Path) and any((path / name).is_file() for name in ("config.json", "modules.json")):
+        options = options.model_copy(update={"model": f"hf:{path}"})
+    elif is_url(path) or path.exists() or _looks_like_a_path(options.model):
+        _refuse_model_options(options, path, "model", *["pretrained"] * blends)
+        checkpoint = _find_checkpoint(path, world)
+        if key not in checkpoint.contents:
+            raise InputError(f"{checkpoint.path} has no moving average. A run keeps one only with --ema-decay.")
+        stored = checkpoint.facts.model, checkpoint.contents[key], str(checkpoint.path)
+        built = rebuild_captioner(*stored, allowed) if is_captioner(stored[0]["model_cfg"]) else rebuild_model(*stored)
+        return OpenedModel(built, checkpoint, options, cache_dir, key)
+    if ema:
+        raise InputError(f"{options.model} is not a run, so it has no moving average.")
+    built = build_model(options, cache_dir=cache_dir)
+    check_pretrained(options.pretrained, built)
+    if built.weights is None:
+        log.warning(f"{options.model} has random weights. Pass --pretrained, or give a run folder or a checkpoint.")
+    return OpenedModel(built, None, options, cache_dir, key)
+
+
+def _refuse_model_options(options: ModelOptions, path: Place, *but: str) -> None:
+    if given := sorted(options.model_fields_set & ModelOptions.model_fields.keys() - set(but)):
+        raise InputError(f"{flag_of(given[0])} does not apply to {path}: a checkpoint describes its own model.")
+
+
+def _looks_like_a_path(name: str) -> bool:
+    is_model = ":" in name or name.replace("/", "-") in open_clip.list_models()
+    return not is_model and ("/" in name or name.endswith(".pt"))
+
+
+def _find_checkpoint(path: Place, world: World) -> Checkpoint:
+    if path.is_dir() and not is_checkpoint_folder(path):
+        stores = RunFolder(path.parent if path.name == "checkpoints" else path).stores
+        if newest := open_newest(stores, world, to_resume=False):
+            return newest
+        raise InputError(f"{path} has no checkpoints. Give a run folder: <output-dir>/<name>.")
+    if checkpoint := open_named(path, world, to_resume=False):
+        return checkpoint
+    raise InputError(
+        f"{path} is cut short, or not a clipmill checkpoint. For bare weights, name the model and pass --pretrained."
+    )

@@ -1,0 +1,187 @@
+"""Where a launch starts, and whether it may continue what it finds there."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from clipmill.checkpoint.contents import Checkpoint
+from clipmill.checkpoint.discovery import ALONE, open_named, open_newest
+from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
+from clipmill.distributed import World
+from clipmill.errors import InputError, listing
+from clipmill.models.built_model import BuiltModel
+from clipmill.models.factory import build_model
+from clipmill.models.weights import digest_of
+from clipmill.options.base import flag_of
+from clipmill.options.common import ModelOptions
+from clipmill.run.folder import RunFolder
+from clipmill.storage.urls import place_of
+from clipmill.terminal import log
+
+# With other values of these, the steps to come would not be this run's.
+_FIXED: tuple[str, ...] = (
+    "recipe",
+    "siglip",
+    "opt",
+    "seed",
+    "global_batch_size",
+    "read_run",
+    "image_key",
+    "text_key",
+    "json_text_key",
+)
+_FIXED += ("lora_rank", "lora_alpha", "items_per_group")
+# These decide where the adapters are.
+_FIXED_UNDER_LORA = ("unfreeze_blocks", *(name for name in DEFINING_OPTIONS if name.startswith("lock_")))
+# These are judged by what they lead to, so that data and models may move.
+_JUDGED_BY_RESULT = ("train_data", "data_root", "subset", "train_data_upsampling_factors", *ModelOptions.model_fields)
+
+
+@dataclass(frozen=True)
+class Start:
+    weights: str | None = None
+    origin: str | None = None
+
+
+def open_start(config: TrainConfig, folder: RunFolder, world: World) -> tuple[Start, Checkpoint | None]:
+    """Every rank calls this. It changes nothing in the folder."""
+    own = open_newest(folder.stores, world)
+    if config.resume == "latest":
+        return Start(origin=own.facts.origin if own else None), own
+    path = place_of(config.resume)
+    is_inside = folder.holds(path)
+    # The same command again must not throw away what its first launch has done since.
+    if own and own.facts.origin == config.resume and not (is_inside and _changed_settings(config, own)):
+        log.info(f"this run has already started from {path}, and goes on from its own checkpoint")
+        return Start(origin=config.resume), own
+    refusal = InputError(
+        f"{folder.path} holds a run that did not start from {path}. "
+        "Give another --name, or leave --resume out to continue that run."
+    )
+    if own and not is_inside:  # only a step back within the run may supersede its work
+        raise refusal
+    named = open_named(path, world)
+    if named and named.can_resume:
+        return Start(origin=config.resume), named
+    if own:
+        raise refusal
+    kind = "comes without its optimizer state" if named else "is not a clipmill checkpoint"
+    log.info(f"note: {path} {kind}, so only its weights are used, from step 0.")
+    if "lr" not in config.model_fields_set:
+        log.warning(
+            f"--lr {config.lr:g} suits random weights. Set it, or pass {path} as --pretrained for a gentler one."
+        )
+    return Start(weights=config.resume, origin=config.resume), None
+
+
+def adopt_stored_options(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
+    """Options that were left open keep the values that the first launch gave them."""
+    stored = checkpoint.facts.config
+    names = [name for name in ("global_batch_size", "read_run") if getattr(config, name) is None]
+    return config.model_copy(update={name: stored[name] for name in names})
+
+
+def check_same_run(
+    config: TrainConfig,
+    data: Mapping[str, Any],
+    architecture: Mapping[str, Any],
+    total_steps: int,
+    checkpoint: Checkpoint,
+) -> None:
+    facts, changed = checkpoint.facts, _changed_settings(config, checkpoint)
+    conflicts = [changed.pop(name) for name in _FIXED + _FIXED_UNDER_LORA * bool(config.lora_rank) if name in changed]
+    for name in ("pretrained", "tokenizer") if config.pretrained else ("tokenizer",):
+        before, now = facts.config.get(name), getattr(config, name)
+        if os.path.basename(before or "") != os.path.basename(now or ""):
+            conflicts.append(f"{flag_of(name)} was {before}, and is now {now}")
+    conflicts += describe_data_change(facts.data, data)
+    conflicts += _differences(facts.model["model_cfg"], architecture, "the model's ")
+    _refuse_conflicts(conflicts, checkpoint)
+    if changed and checkpoint.step >= total_steps:
+        raise InputError(
+            f"{checkpoint.path} has no steps left to take with the changed options:{listing(list(changed.values()))}\n"
+            "Give a new --name for a new run."
+        )
+    if changed:
+        log.warning(f"The run goes on with changed options:{listing(list(changed.values()))}")
+
+
+def check_same_start(config: TrainConfig, checkpoint: Checkpoint) -> None:
+    """A published model may move, but another with the same architecture must not pass for it."""
+    facts, names = checkpoint.facts, ("vision_model", "text_model") if config.vision_model else ("model",)
+    moved = [name for name in names if facts.config.get(name) != getattr(config, name)]
+    if moved and facts.start_digest and not (config.pretrained or facts.origin):
+        built = build_start(config, config.cache_dir)
+        if built.weights and digest_of(built.model) != facts.start_digest:
+            changes = [f"{flag_of(n)} was {facts.config.get(n)}, and now names other weights" for n in moved]
+            _refuse_conflicts(changes, checkpoint)
+
+
+def build_start(config: TrainConfig, cache_dir: str | None) -> BuiltModel:
+    """The model as it is before the first step."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)  # for any part that is new
+        return build_model(config, siglip=bool(config.siglip), cache_dir=cache_dir)
+
+
+def check_pretrained(path: str | None, built: BuiltModel) -> None:
+    """If the starting weights are in a checkpoint of ours, verify it, and compare what it says of its model."""
+    if path and os.path.isfile(path) and (checkpoint := open_named(Path(path), ALONE, to_resume=False)):
+        stored = checkpoint.facts.model
+        before, now = (
+            {**preprocess, "size": None, "quick_gelu": bool(architecture.get("quick_gelu"))}
+            for architecture, preprocess in (
+                (stored["model_cfg"], stored["preprocess_cfg"]),
+                (built.architecture, built.preprocess),
+            )
+        )
+        if differences := list(_differences(before, now, "")):
+            cure = "Pass --force-quick-gelu or the --image flags to match"
+            log.warning(f"The weights in {path} were trained with other settings. {cure}:{listing(differences)}")
+
+
+def check_same_preprocessing(preprocess: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+    _refuse_conflicts(
+        list(_differences(checkpoint.facts.model["preprocess_cfg"], preprocess, "the images' ")), checkpoint
+    )
+
+
+def describe_data_change(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    if before["fingerprint"] != now["fingerprint"]:
+        then, today = (f"{d['samples']:,} samples in {d['shards']:,} shards" for d in (before, now))
+        return [f"the data was {then}, and is now {'as many with other content or order' if then == today else today}"]
+    if before["weighting"] != now["weighting"]:
+        return [f"the data's [size, upsampling factor] were {before['weighting']}, and are now {now['weighting']}"]
+    return []
+
+
+def _changed_settings(config: TrainConfig, checkpoint: Checkpoint) -> dict[str, str]:
+    before, now = checkpoint.facts.config, adopt_stored_options(config, checkpoint).model_dump(mode="json")
+    if config.max_steps or config.total_samples:
+        now["epochs"] = before["epochs"]  # it has no effect
+    return {
+        name: f"{flag_of(name)} was {before[name]}, and is now {now[name]}"
+        for name in DEFINING_OPTIONS
+        if name not in _JUDGED_BY_RESULT and before.get(name, now[name]) != now[name]
+    }
+
+
+def _refuse_conflicts(conflicts: list[str], checkpoint: Checkpoint) -> None:
+    if conflicts:
+        raise InputError(
+            f"Cannot resume {checkpoint.path}, which belongs to a different run:{listing(conflicts)}\n"
+            "Undo that, or give a new --name (with --pretrained and this file to keep the weights)."
+        )
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    for key in sorted(before.keys() | now.keys()):
+        old, new = before.get(key), now.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from _differences(old, new, f"{prefix}{key}.")
+        elif old != new and not key.startswith("tiktoken_"):  # those paths are the checkpoint's own
+            yield f"{prefix}{key} was {old}, and is now {new}"

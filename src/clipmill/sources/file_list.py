@@ -1,0 +1,189 @@
+"""Pictures in files of their own, with what a table or a folder says about them, as a source."""
+
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+import stat
+import tempfile
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from typing import IO, Any, NamedTuple
+
+from clipmill.errors import ClipmillError, InputError, Problem, listing
+from clipmill.parallel import map_in_threads
+from clipmill.shards.index import MAX_MEMBER_BYTES
+from clipmill.shards.manifest import checksum_of
+from clipmill.sources.captions import MAX_CAPTION_CHARACTERS
+from clipmill.sources.records import Record
+from clipmill.storage.files import read_ranges, statuses_of
+from clipmill.storage.service import REQUESTS_IN_FLIGHT
+from clipmill.storage.urls import is_url
+from clipmill.terminal import log
+
+IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm", "pgm", "jfif")
+STRAY = "stray file"  # the kind of problem that is not a lost sample
+
+
+class Blob(NamedTuple):
+    """A file, or a part of one."""
+
+    path: str
+    start: int
+    size: int
+
+    def read(self) -> bytes:
+        try:
+            return read_ranges(self.path, [(self.start, self.start + self.size)])[0]
+        except OSError as error:
+            raise ClipmillError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+
+def blob_on_disk(path: str) -> Blob | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return Blob(path, 0, status.st_size) if stat.S_ISREG(status.st_mode) else None
+
+
+class FileList:
+    """Rows are kept as JSON in one buffer: millions of Python objects would be copied into every worker."""
+
+    def __init__(self, origin: str, *, needs_labels: bool, needs_text: bool = True, templates: Sequence[str] = ()):
+        self.origin = origin
+        self.needs_labels = needs_labels  # for evaluation; otherwise each sample needs a caption
+        self.needs_text = needs_text  # without it, a picture is enough
+        self.templates = [template.replace("{}", "{c}") for template in templates]
+        self.problems: list[Problem] = []
+        self.class_names: list[str] = []
+        self._labels: dict[str, int] = {}
+        self._rows = bytearray()
+        self._ends = array("Q", [0])
+        self._key_counts: dict[str, int] = {}
+        self._digest = hashlib.sha256()
+        self._spool: IO[bytes] | None = None
+        self.fingerprint = ""
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def add(
+        self, where: str, name: str, image: Blob, captions: Iterable[str], label: str | None, extras: Mapping[str, Any]
+    ) -> None:
+        """Add a sample, or note why not. `name` is the picture's own, from which the key is made."""
+        texts = [text.replace("\r\n", "\n").replace("\r", "\n").strip() for text in captions if text.strip()]
+        if not texts and label:
+            texts = [template.replace("{c}", label) for template in self.templates]
+        if reason := self._objection(image, texts, label):
+            self.reject(where, reason)
+            return
+        fields = {"source_path": name, **_as_json(extras), **({"captions": texts} if len(texts) > 1 else {})}
+        content = [self._unique_key(name), texts[0] if texts else None, label, json.dumps(fields)]
+        self._digest.update(json.dumps([*content[1:3], texts, image.size]).encode())
+        self._rows += json.dumps([*content, where, image]).encode()
+        self._ends.append(len(self._rows))
+        if label:
+            self._labels[label] = 0
+
+    def reject(self, where: str, reason: str, kind: str = "rejected") -> None:
+        self.problems.append(Problem(kind, where, reason))
+
+    def hold(self, stream: IO[bytes]) -> Blob:
+        """Copy bytes that have no file of their own to a temporary one."""
+        if self._spool is None:
+            self._spool = tempfile.NamedTemporaryFile(prefix="clipmill-")  # noqa: SIM115 (it lives as long as self)
+        start = self._spool.tell()
+        shutil.copyfileobj(stream, self._spool)
+        self._spool.flush()
+        return Blob(self._spool.name, start, self._spool.tell() - start)
+
+    def finish(self) -> None:
+        self.class_names = sorted(self._labels)
+        self._labels = {name: number for number, name in enumerate(self.class_names)}
+        self.fingerprint, self._key_counts = self._digest.hexdigest()[:16], {}
+
+    @property
+    def checksum(self) -> str:
+        """Unlike the fingerprint, this also covers the extra fields, and notices a picture that was edited."""
+        spool = self._spool.name if self._spool else ""
+        digest = hashlib.sha256((self.fingerprint + (spool and checksum_of(spool))).encode())
+        paths = set()
+        for *_, fields, _, (path, _, _) in map(self._row, range(len(self))):
+            digest.update(fields.encode())
+            paths.add(path)
+        digest.update(repr(statuses_of(sorted(paths - {spool}))).encode())
+        return digest.hexdigest()
+
+    def labels(self) -> list[str]:
+        return [self._row(number)[2] for number in range(len(self))]
+
+    def check(self, max_fraction: float) -> None:
+        """Report what is left out, and refuse the source if that is too much."""
+        lost = [problem.describe() for problem in self.problems if problem.kind != STRAY]
+        message = f"{len(lost):,} of {len(lost) + len(self):,} samples in {self.origin} are unusable:{listing(lost, 5)}"
+        if not len(self):
+            raise InputError(message if lost else f"There are no samples in {self.origin}.")
+        if len(lost) > max_fraction * (len(lost) + len(self)):
+            more = "`clipmill inspect` lists more. " * self.needs_text
+            raise InputError(f"{message}\n{more}Raise --max-damaged-fraction to go on without them.")
+        if lost:
+            log.warning(message)
+        if strays := [problem.describe() for problem in self.problems if problem.kind == STRAY]:
+            log.warning(f"{len(strays):,} file(s) in {self.origin} are not used:{listing(strays, 3)}")
+
+    def read(self, numbers: Sequence[int]) -> list[Record]:
+        records = []
+        rows = list(map(self._row, numbers))
+        threads = REQUESTS_IN_FLIGHT if any(is_url(row[-1][0]) for row in rows) else 1
+        images = map_in_threads(Blob.read, [Blob(*row[-1]) for row in rows], threads)
+        for (key, caption, label, fields, where, _), image in zip(rows, images, strict=True):
+            members = {"txt": caption.encode(errors="replace")} if caption else {}
+            members["json"] = fields.encode()
+            if label:
+                members["cls"] = b"%d" % self._labels[label]
+            records.append(Record(key, where, image, members))
+        return records
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spool": None, "_digest": None, "problems": []}  # for workers that are not forked
+
+    def _row(self, number: int) -> list[Any]:
+        return json.loads(self._rows[self._ends[number] : self._ends[number + 1]])
+
+    def _objection(self, image: Blob, texts: list[str], label: str | None) -> str | None:
+        if self.needs_text and not (label if self.needs_labels else texts):
+            return "it has no label" if self.needs_labels else "it has no caption"
+        if any(len(text) > MAX_CAPTION_CHARACTERS for text in texts):
+            return f"its caption is over {MAX_CAPTION_CHARACTERS:,} characters"
+        if image.size > MAX_MEMBER_BYTES:
+            return f"its picture is over {MAX_MEMBER_BYTES >> 20} MiB"
+        return None if is_url(image.path) or os.access(image.path, os.R_OK) else "its picture may not be read"
+
+    def _unique_key(self, name: str) -> str:
+        """No dot, which would end the key, and no slash; distinct even where file names ignore case."""
+        stem = re.sub(r"[^\w-]+", "_", os.path.splitext(re.split(r"[/\\]", name)[-1])[0])[:48].strip("_-") or "sample"
+        key = stem
+        while key.lower() in self._key_counts:
+            self._key_counts[stem.lower()] += 1
+            key = f"{stem}-{self._key_counts[stem.lower()]}"
+        self._key_counts[key.lower()] = 1
+        return key
+
+
+def is_image_name(name: str) -> bool:
+    return "." in name and name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return value.hex()
+    return value if value is None or isinstance(value, str | int) else str(value)

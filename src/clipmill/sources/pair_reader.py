@@ -1,0 +1,29 @@
+"""A record's picture and caption, as training sees them before augmentation."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from clipmill.images.blur import blur_boxes, in_either_frame, parse_boxes
+from clipmill.images.decode import Pixels, decode_image
+from clipmill.options.common import ReadOptions
+from clipmill.sources.captions import Captions, json_fields
+from clipmill.sources.records import Record
+
+
+@dataclass(frozen=True)
+class PairReader:
+    captions: Captions
+    max_pixels: int
+    blur_field: str | None
+
+    @classmethod
+    def from_options(cls, options: ReadOptions) -> Self:
+        return cls(Captions.from_options(options), options.max_image_pixels, options.blur_field)
+
+    def __call__(self, record: Record, seed: int) -> tuple[Pixels, str]:
+        """Raises `DamagedSampleError`, also where faces should be blurred and their boxes are unknown."""
+        caption, pixels = self.captions.choose(record, seed), decode_image(record.image, self.max_pixels)
+        if self.blur_field:
+            boxes = parse_boxes(json_fields(record.members).get(self.blur_field), self.blur_field)
+            pixels = blur_boxes(pixels, in_either_frame(boxes, record.image)) if len(boxes) else pixels
+        return pixels, caption

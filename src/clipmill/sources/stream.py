@@ -1,0 +1,252 @@
+"""Shards that are read in sequence: compressed ones, commands' output, and any under `--stream`."""
+
+import bz2
+import errno
+import gzip
+import hashlib
+import io
+import itertools
+import lzma
+import random
+import subprocess
+import tarfile
+import zlib
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import IO, Any
+
+from clipmill import parallel
+from clipmill.errors import ClipmillError, InputError, first_line, listing
+from clipmill.options.common import ReadOptions
+from clipmill.seeds import derive_seed
+from clipmill.shards.index import MAX_MEMBER_BYTES
+from clipmill.shards.layouts import Layout
+from clipmill.shards.members import NeededMembers
+from clipmill.shards.patterns import PIPE
+from clipmill.shards.survey import stated_counts
+from clipmill.shards.tar import BLOCK, split_name
+from clipmill.sources.records import Record, Team
+from clipmill.storage.files import open_stream, statuses_of
+from clipmill.terminal import log, progress
+
+_SHUFFLED_SAMPLES = 5000
+_SHUFFLED_BYTES = 256 << 20
+_SAMPLES_FOR_A_FIRST_LOOK = 50
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
+_DECOMPRESSORS |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 10)}
+
+Sample = tuple[str, dict[str, bytes]]
+
+
+class Stream:
+    """A source in name only: it gives as many records as are asked for, whatever their numbers.
+
+    Each pass deals the shards out anew among all loaders of the job.
+    """
+
+    def __init__(self, shards: list[str], count: int, needed: NeededMembers, team: Team, allow_damage: bool) -> None:
+        self.shards = shards
+        self.fingerprint = ""
+        self.stated_counts: dict[str, int] = {}
+        self.seed = 0  # the same on all ranks
+        self._count = count
+        self._image_extensions = needed.image
+        self._rank, self._ranks = team.rank, team.size
+        self._allow_damage = allow_damage
+        self._records: Iterator[Record] | None = None
+
+    def __len__(self) -> int:
+        return self._count
+
+    def read(self, numbers: Sequence[int]) -> list[Record]:
+        self._records = self._records or self._endless()
+        records = list(itertools.islice(self._records, len(numbers)))
+        if len(records) < len(numbers):  # its first failure ended it
+            raise ClipmillError(f"The stream of {self.shards[0]} has ended.")
+        return records
+
+    def _endless(self) -> Iterator[Record]:
+        worker, workers = parallel.loader_place()
+        reader, readers = self._rank * workers + worker, self._ranks * workers
+        barren = 0
+        for number in itertools.count():
+            order = random.Random(derive_seed(self.seed, number)).sample(self.shards, len(self.shards))
+            # Where there are fewer shards than readers, those that share one take turns at its samples.
+            turn, first = divmod(reader, len(order))
+            sharers = len(range(first, readers, len(order)))
+            own = (
+                r
+                for shard in order[first::readers]
+                for r in itertools.islice(self.records_in(shard), turn, None, sharers)
+            )
+            barren += 1
+            for record in _shuffled(own, random.Random(derive_seed(self.seed, number, reader))):
+                barren = 0
+                yield record
+            if barren > 100:
+                raise InputError(f"{self.shards[0]} has too few samples for {readers} loaders. Lower --workers.")
+
+    def records_in(self, shard: str) -> Iterator[Record]:
+        try:
+            count = 0
+            for key, members in samples_of(shard):
+                count += 1
+                image = next((members.pop(name) for name in self._image_extensions if name in members), b"")
+                yield Record(key, shard, image, members)
+            if (stated := self.stated_counts.pop(shard, count)) != count:
+                log.warning(f"{shard} has {count:,} samples, not the {stated:,} that the run's length counts on.")
+        except _DamagedShardError as error:
+            if not self._allow_damage:
+                raise ClipmillError(
+                    f"{error}. Restore it, or pass --allow-damaged-shards to use what is left."
+                ) from None
+            log.warning(f"{error}; the rest of it is lost.")
+
+
+def open_stream_source(shards: list[str], needed: NeededMembers, options: ReadOptions, team: Team) -> Stream:
+    log.warning(
+        f"{shards[0]}{' and the rest' * (len(shards) > 1)}: read in sequence, with no index. The order then depends "
+        "on the ranks and workers, and a resumed run does not continue it exactly."
+    )
+    fingerprint = team.on_main(lambda: _look_first(shards, needed, options))
+    stated = team.on_main(lambda: stated_counts([shard for shard in shards if not shard.startswith(PIPE)]))
+    if all(shard in stated for shard in shards):
+        count = sum(stated[shard] for shard in shards)
+    elif options.train_num_samples and "::" not in (options.train_data or ""):
+        count = options.train_num_samples
+    else:
+        log.info("counting the samples; a sizes.json beside the shards, or --train-num-samples, would spare that")
+        counter = Stream(shards, 0, needed, team, options.allow_damaged_shards)
+        count = sum(team.on_all(lambda: _count(counter, shards[team.rank :: team.size])))
+    if not count:
+        raise InputError(f"There are no samples in {shards[0]}{' or the rest' * (len(shards) > 1)}.")
+    stream = Stream(shards, count, needed, team, options.allow_damaged_shards)
+    stream.fingerprint, stream.stated_counts = fingerprint, stated
+    return stream
+
+
+def samples_of(shard: str) -> Generator[Sample, None, None]:
+    """Grouped as the index groups them. A sample that damage may have cut is never given."""
+    key, members = "", dict[str, bytes]()
+    try:
+        with _opened(shard) as file, ExitStack() as stack:
+            if not file.peek(1) and not shard.startswith(PIPE):
+                return
+            archive = stack.enter_context(tarfile.open(fileobj=(watched := _Watched(file)), mode="r|"))
+            for member in archive:
+                if member.isfile() and (name := split_name(member.name)):
+                    if members and (name[0] != key or name[1] in members):
+                        yield key, members
+                        members = {}
+                    data = archive.extractfile(member) if member.size <= MAX_MEMBER_BYTES else None
+                    key, members[name[1]] = name[0], data.read() if data else b""
+                archive.members.clear()  # type: ignore[attr-defined]
+            watched.check_end(archive.offset)
+    except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):  # no fault of the shard's
+            raise ClipmillError(
+                f"Cannot read {shard}: {error.strerror}. Run the same command again once it is back."
+            ) from None
+        raise _DamagedShardError(f"{shard} is damaged ({first_line(error)})") from None
+    if members:
+        yield key, members
+
+
+class _DamagedShardError(ClipmillError):
+    pass
+
+
+class _Watched(io.RawIOBase):
+    """Notes where a stream's last byte that is not zero is, since `tarfile` takes most damage for the end."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._length = self._filled = 0
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(size)
+        if filled := len(data.rstrip(b"\0")):
+            self._filled = self._length + filled
+        self._length += len(data)
+        return data
+
+    def check_end(self, offset: int) -> None:
+        while self.read(1 << 20):
+            pass
+        if self._filled > offset or self._length < offset + BLOCK:
+            raise EOFError(f"it cannot be read past byte {offset:,}")
+
+
+@contextmanager
+def _opened(shard: str) -> Iterator[Any]:
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(_output_of(shard) if shard.startswith(PIPE) else open_stream(shard))
+        opening = file.peek(8)
+        if opening.startswith(b"\x28\xb5\x2f\xfd"):
+            raise InputError(f"{shard} is compressed with zstd. Read it by a command: 'pipe:zstd -dc FILE'.")
+        decompress = next((opener for mark, opener in _DECOMPRESSORS.items() if opening.startswith(mark)), None)
+        yield stack.enter_context(decompress(file)) if decompress else file
+
+
+@contextmanager
+def _output_of(shard: str) -> Iterator[Any]:
+    """A failed command is a fault of the storage, and never counts as a damaged shard."""
+    command = shard.removeprefix(PIPE)
+    with subprocess.Popen(command, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        try:
+            yield process.stdout
+        except (tarfile.TarError, EOFError):
+            if process.stdout.read(1) or not process.wait():
+                raise
+        except BaseException:
+            process.kill()
+            raise
+        if process.wait():
+            raise ClipmillError(f"`{command}` failed with exit code {process.returncode}.")
+
+
+def _shuffled(records: Iterable[Record], draws: random.Random) -> Iterator[Record]:
+    held: list[Record] = []
+    size = 0
+    for record in records:
+        held.insert(draws.randint(0, len(held)), record)
+        size += len(record.image)
+        while len(held) > _SHUFFLED_SAMPLES or size > _SHUFFLED_BYTES:
+            size -= len((chosen := held.pop(draws.randrange(len(held)))).image)
+            yield chosen
+    yield from held
+
+
+def _look_first(shards: list[str], needed: NeededMembers, options: ReadOptions) -> str:
+    """Missing files and wrong extensions show before step 1. Returns a fingerprint of the sizes and first samples."""
+    files = [shard for shard in shards if not shard.startswith(PIPE)]
+    statuses = list(zip(files, statuses_of(files), strict=True))
+    if (
+        lost := [name for name, status in statuses if isinstance(status, OSError)]
+    ) and not options.allow_damaged_shards:
+        raise InputError(
+            f"{len(lost):,} of {len(shards):,} shards are missing or unreadable:{listing(lost)}\n"
+            "Restore them, or pass --allow-damaged-shards to use what is left."
+        )
+    first: list[Sample] = []
+    try:
+        with closing(samples_of(shards[0])) as samples:
+            first += itertools.islice(samples, _SAMPLES_FOR_A_FIRST_LOOK)
+    except _DamagedShardError:
+        pass  # reported when it is read
+    layouts = [Layout(tuple(sorted(members)), (), 1, key, False) for key, members in first]
+    if not any(map(needed.are_in, layouts)):
+        needed.check([(shards[0], layout) for layout in layouts], options.max_damaged_fraction)
+    sizes = [getattr(status, "size", None) for _, status in statuses]
+    opening = [(key, sorted((name, len(data)) for name, data in members.items())) for key, members in first]
+    return hashlib.sha256(ascii([len(shards), sizes, opening]).encode()).hexdigest()[:16]
+
+
+def _count(stream: Stream, shards: list[str]) -> int:
+    count = 0
+    with progress("counting samples in shards", len(shards)) as advance:
+        for shard in shards:
+            count += sum(1 for _ in stream.records_in(shard))
+            advance(1)
+    return count
