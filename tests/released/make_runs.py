@@ -92,6 +92,7 @@ def make_run(line):
     whole = train(words)
     facts = {"words": words, "imports": imports, "folder": f"runs/{whole.name}", "metrics": observing.metrics_of(whole)}
     facts["files"] = {file.name: json.loads(file.read_text()) for file in whole.glob("seen*.json")}
+    facts["last features"] = observing.features_of(whole, ema="--ema-decay" in words, allow_import=imports)
     shutil.rmtree(whole)
     half = train([*words, "--stop-after-step", str(STORED_STEP)])
     (half / "report.html").unlink()  # large, and drawn anew by every launch

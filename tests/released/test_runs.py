@@ -43,6 +43,9 @@ def assert_went_on(name):
     steps = [line["step"] for line in map(json.loads, after.removeprefix(before).splitlines()) if "loss" in line]
     assert steps == list(range(STORED_STEP + 1, LAST_STEP + 1))
     assert_has_the_released_metrics(name)
+    # No loss shows the last update, or the moving average.
+    last = observing.features_of(folder, ema="--ema-decay" in RUNS[name]["words"], allow_import=RUNS[name]["imports"])
+    assert last == pytest.approx(RUNS[name]["last features"], abs=1e-3)
 
 
 @pytest.mark.parametrize("name", RUNS)
