@@ -57,6 +57,14 @@ def test_items_are_jsons_however_the_text_is_cut_into_chunks(document, size, ind
         list(items_of_lists(chunks_of(text[: len(text) * size // 51], size), "f"))
 
 
+def test_what_annotation_tools_write_beyond_the_standard_is_read():
+    text = '{"a": [{"area": NaN, "name": "two\twords"}, -Infinity,],}'
+    [(_, first), (_, second)] = items_of_lists(chunks_of(text, 7), "f")
+    assert np.isnan(first["area"])
+    assert first["name"] == "two\twords"
+    assert second == -np.inf
+
+
 def test_a_syntax_error_is_placed_without_reading_on():
     chunks = chunks_of('{"a": [\n1,\n{"b": oops},' + "2," * 5000 + "3]}", 16)
     with pytest.raises(InputError, match="line 3, at 'oops"):
@@ -227,7 +235,8 @@ def test_any_text_gives_classes_or_an_input_error(instances, text):
     except InputError as error:
         assert "names.txt" in str(error)
     else:
-        assert all(names) and len(names) == len(flags or names)
+        assert all(names)
+        assert len(names) == len(flags or names)
 
 
 @pytest.mark.parametrize("line", ["sky,stuf", "stuff,sky", "2,sky,stuff"])

@@ -3,16 +3,16 @@
 import math
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clipmill.errors import InputError
-from clipmill.sources.json_items import NotAnObjectError, items_of_lists
+from clipmill.sources.json_items import items_of_lists
 from clipmill.sources.vocabulary import Vocabulary, readable, thing_flag
 from clipmill.storage.files import status_of
 from clipmill.storage.urls import Place, place_of
@@ -72,12 +72,10 @@ def _parsed(name: str, status: object, encoding: str | None) -> CocoFile | None:
         for key, item in items_of_lists(open_text(path, encoding, chunk=_CHUNK), name):
             if not collector.takes(key, item):
                 return None
-    except NotAnObjectError:
-        return None
     except InputError:
         if collector.has_begun:
             raise
-        return None  # JSON Lines, perhaps; the reader of tables will judge it
+        return None  # a list or JSON Lines, perhaps; the reader of tables will judge it
     return collector.finish()
 
 
@@ -94,11 +92,11 @@ class _Collector:
     def has_begun(self) -> bool:
         return bool(self._pictures or self._categories or self._boxes)
 
-    def takes(self, key: str, item: Any) -> bool:
+    def takes(self, key: str, item: object) -> bool:
         """False as soon as the file proves to be of another kind."""
         if key not in ("images", "annotations", "categories"):
             return True
-        fields = item if isinstance(item, dict) else {}
+        fields = _fields(item)
         if key == "annotations" and "caption" in fields and "bbox" not in fields:
             return False
         if key == "annotations":
@@ -132,14 +130,14 @@ class _Collector:
             self._labels.among(order),
         )
 
-    def _add_picture(self, fields: dict[str, Any]) -> None:
+    def _add_picture(self, fields: dict[str, object]) -> None:
         id = self._new_id(fields, self._pictures, "images")
         # LVIS has only the address, which ends in the split's folder and the file.
         name = fields.get("file_name") or "/".join(str(fields.get("coco_url") or "").split("/")[-2:])
         width, height = (_whole_number(fields.get(side)) for side in ("width", "height"))
         self._pictures[id] = Picture(id, str(name).strip(), (width, height) if width and height else None, None)
 
-    def _add_category(self, fields: dict[str, Any]) -> None:
+    def _add_category(self, fields: dict[str, object]) -> None:
         id = self._new_id(fields, self._categories, "categories")
         name, flag = fields.get("name"), thing_flag(fields.get("isthing", True))
         name = "" if name is None else readable(_BOOKKEEPING.sub("", str(name)))
@@ -147,20 +145,25 @@ class _Collector:
             raise InputError(f"{self._path}: category {id} needs a `name`, and its `isthing` must be 1 or 0.")
         self._categories[id] = name, flag
 
-    def _add_annotation(self, fields: dict[str, Any]) -> None:
+    def _add_annotation(self, fields: dict[str, object]) -> None:
         image = _id(fields.get("image_id"))
-        is_panoptic = isinstance(fields.get("segments_info"), list)
-        if is_panoptic:
-            if image in self._segment_names:
-                raise InputError(f"{self._path} has two panoptic annotations of image {image}. Keep one.")
-            self._segment_names[image] = str(fields.get("file_name") or "").strip()
-        for region in _objects(fields["segments_info"]) if is_panoptic else [fields]:
-            self._boxes.extend(_box(region.get("bbox")))
-            self._segment_ids.append(_whole_number(region.get("id")) if is_panoptic else 0)
-            self._images.add(image)
-            self._labels.add(_id(region.get("category_id")))
+        segments = fields.get("segments_info")
+        if not isinstance(segments, list):
+            self._add_region(image, fields, segment_id=0)
+            return
+        if image in self._segment_names:
+            raise InputError(f"{self._path} has two panoptic annotations of image {image}. Keep one.")
+        self._segment_names[image] = str(fields.get("file_name") or "").strip()
+        for segment in map(_fields, segments):
+            self._add_region(image, segment, _whole_number(segment.get("id")))
 
-    def _new_id(self, fields: dict[str, Any], earlier: dict[str, Any], section: str) -> str:
+    def _add_region(self, image: str, fields: dict[str, object], segment_id: int) -> None:
+        self._boxes.extend(_box(fields.get("bbox")))
+        self._segment_ids.append(segment_id)
+        self._images.add(image)
+        self._labels.add(_id(fields.get("category_id")))
+
+    def _new_id(self, fields: dict[str, object], earlier: Collection[str], section: str) -> str:
         id = _id(fields.get("id"))
         if not id or id in earlier:
             fault = f"repeats the id {id}" if id else "has no `id`"
@@ -185,11 +188,11 @@ class _Mentions:
         return _Ids(list(self._numbers), mentions, places[mentions])
 
 
-def _objects(items: list[Any]) -> Iterator[dict[str, Any]]:
-    return (item if isinstance(item, dict) else {} for item in items)
+def _fields(item: object) -> dict[str, object]:
+    return item if isinstance(item, dict) else {}
 
 
-def _id(value: Any) -> str:
+def _id(value: object) -> str:
     """7, 7.0 and "7" are one id."""
     if type(value) is int:
         return str(value)
@@ -201,13 +204,13 @@ def _is_whole(text: str) -> bool:
     return re.fullmatch(r"-?[0-9]+", text) is not None
 
 
-def _whole_number(value: Any) -> int:
+def _whole_number(value: object) -> int:
     """0 for anything but a positive one."""
     text = _id(value)
     return int(text) if _is_whole(text) and 0 < int(text) < 2**31 else 0
 
 
-def _box(value: Any) -> tuple[float, ...]:
+def _box(value: object) -> tuple[float, ...]:
     try:
         return tuple(map(float, value)) if isinstance(value, list) and len(value) == 4 else _NO_BOX
     except (TypeError, ValueError, OverflowError):

@@ -1,9 +1,12 @@
-"""The lists of a JSON object, an item at a time, so that a file of gigabytes never has to fit in memory."""
+"""The lists of a JSON object, an item at a time, so that a file of gigabytes never has to fit in memory.
+
+This is not ijson, which gives no line for an error and refuses what annotation tools write: NaN, Infinity, tabs inside
+strings and trailing commas. The standard library parses each item.
+"""
 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from clipmill.errors import InputError
 
@@ -14,18 +17,14 @@ _DECODER = json.JSONDecoder(strict=False, parse_float=str)
 _LONGEST_TOKEN = 32
 
 
-class NotAnObjectError(InputError):
-    """The text does not even begin as a JSON object."""
-
-
-def items_of_lists(chunks: Iterator[str], origin: str) -> Iterator[tuple[str, Any]]:
+def items_of_lists(chunks: Iterator[str], origin: str) -> Iterator[tuple[str, object]]:
     """Each item of each list, with the list's key. Values that are not lists are passed over.
 
     Fractions stay text: most belong to outlines that nobody reads, and converting them would take most of the time.
     """
     text = _Text(chunks, origin)
     if not text.takes("{"):
-        raise NotAnObjectError(f"{origin} does not hold a JSON object.")
+        raise InputError(f"{origin} does not hold a JSON object.")
     for _ in text.members("}"):
         key = text.value()
         if not isinstance(key, str) or not text.takes(":"):
@@ -54,9 +53,10 @@ class _Text:
                 return self._held[self._place : self._place + 1]
 
     def takes(self, character: str) -> bool:
-        found = self.next_character() == character
-        self._place += found
-        return found
+        if self.next_character() != character:
+            return False
+        self._place += 1
+        return True
 
     def members(self, closing: str) -> Iterator[None]:
         """Stops before each member of a list or an object. A comma may follow the last."""
@@ -65,7 +65,7 @@ class _Text:
             if not self.takes(",") and self.next_character() != closing:
                 raise self.error(f"a comma or {closing} is expected")
 
-    def value(self) -> Any:
+    def value(self) -> object:
         self.next_character()
         while True:
             try:
