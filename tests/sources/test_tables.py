@@ -174,7 +174,7 @@ def test_rejected_rows_have_their_lines_and_reasons(root):
         ),
         ("image,label\npics/a.png,NA\n", "--caption-template", {"caption_template": "{c}"}),
         ("image:text\npics/a.png:NA\n", "found: 'image:text'", {"csv_separator": ":"}),
-        ("image,text,тема\npics/a.png,NA,кошка\n".encode("cp1251"), "--csv-encoding", {"csv_encoding": "cp1251"}),
+        ("image,text\npics/a.png,NA\n".encode("cp500"), "--csv-encoding", {"csv_encoding": "cp500"}),
     ],
 )
 def test_what_is_ambiguous_is_named_and_its_cure_works(root, content, expected, cure):

@@ -12,7 +12,7 @@ from clipmill.options.common import DataOptions
 from clipmill.seeds import derive_seed
 from clipmill.shards.members import NeededMembers, split_extensions
 from clipmill.sources.records import Record
-from clipmill.text_files import decode_text
+from clipmill.text_files import decode_caption
 
 MAX_CAPTION_CHARACTERS = 100_000
 
@@ -51,7 +51,7 @@ class Captions:
         members = record.members
         extension = next((name for name in (*self.members.target, "txt") if members.get(name, b"").strip()), None)
         try:
-            text = decode_text(members[extension]) if extension else ""
+            text = decode_caption(members[extension]) if extension else ""
         except UnicodeDecodeError:
             raise DamagedSampleError(f"the .{extension} member is not UTF-8 text") from None
         captions = non_empty_texts(text.splitlines() if self.per_line else text.replace("\r\n", "\n"))
@@ -76,7 +76,7 @@ class Captions:
 
 def json_fields(members: Mapping[str, bytes], **parsers: Any) -> dict[str, Any]:
     try:
-        fields = json.loads(decode_text(members.get("json", b"{}")), strict=False, **parsers)
+        fields = json.loads(decode_caption(members.get("json", b"{}")), strict=False, **parsers)
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):

@@ -16,7 +16,7 @@ from clipmill.sources.columns import USUAL_NAMES, plain
 from clipmill.sources.file_list import STRAY, Blob, FileList, is_image_name
 from clipmill.sources.structured import parse_json
 from clipmill.terminal import progress
-from clipmill.text_files import decode_text
+from clipmill.text_files import decode_caption
 
 _MAX_JSON_BYTES = 1 << 24
 
@@ -117,6 +117,6 @@ class _Sidecars:
         if self._files[name].size > limit:
             raise DamagedSampleError(f"{name} is over {limit:,} bytes")
         try:
-            return decode_text(self._files[name].read())
+            return decode_caption(self._files[name].read())
         except UnicodeDecodeError:
             raise DamagedSampleError(f"{name} is not UTF-8 text") from None
