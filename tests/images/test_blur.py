@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 
 from clipmill.errors import DamagedSampleError
-from clipmill.images.blur import blur_boxes, in_either_frame, parse_boxes
+from clipmill.images.blur import blur_boxes, gaussian_blur, in_either_frame, parse_boxes
 from clipmill.images.decode import decode_image
 from tests.support.samples import encode
 
@@ -36,6 +37,14 @@ def test_the_blur_is_datacomps(width, height, spans):
     pixels = np.random.default_rng(0).integers(0, 256, (height, width, 3), dtype=np.uint8)
     boxes = [[x, y, x + across, y + down] for (x, across), (y, down) in spans]
     assert np.abs(blur_boxes(pixels, parse_boxes(boxes, "f")).astype(int) - with_opencv(pixels, boxes)).max() <= 1
+
+
+@given(st.integers(1, 60), st.integers(1, 60), st.sampled_from([1, 3]), st.integers(1, 300))
+def test_the_filter_gives_scipys_bits(width, height, channels, side):
+    image = np.random.default_rng(0).random((height, width, channels), np.float32)
+    sigma, radius = 0.1 * side, math.ceil(0.4 * side)
+    expected = gaussian_filter(image, sigma, mode="mirror", radius=radius, axes=(0, 1))
+    np.testing.assert_array_equal(gaussian_blur(image, sigma, radius), expected)
 
 
 @pytest.mark.parametrize(

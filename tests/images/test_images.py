@@ -128,7 +128,8 @@ def test_crops_are_distributed_as_torchvisions(size, scale):
     options, image = Augmentation(scale=scale), Image.new("L", size)
     theirs = np.array([RandomResizedCrop.get_params(image, scale, options.ratio) for _ in range(3000)])[:, [1, 0, 3, 2]]
     ours = np.array([crop_box(*size, options, random.Random(seed)) for seed in range(3000)])
-    assert np.abs(ours.mean(0) - theirs.mean(0)).max() < 1.2 and np.abs(ours.std(0) - theirs.std(0)).max() < 1.2
+    assert np.abs(ours.mean(0) - theirs.mean(0)).max() < 1.2
+    assert np.abs(ours.std(0) - theirs.std(0)).max() < 1.2
 
 
 @pytest.mark.parametrize(
@@ -142,7 +143,9 @@ def test_crops_are_distributed_as_torchvisions(size, scale):
 def test_the_seed_alone_decides_the_augmentation(options):
     augment, before = Augment(Augmentation(**options), PREPROCESS), torch.get_rng_state()
     first, other, again = (augment(np.array(PHOTO), seed) for seed in (2**64 - 1, 2, 2**64 - 1))
-    assert first.shape == (16, 24, 3) and torch.equal(first, again) and not torch.equal(first, other)
+    assert first.shape == (16, 24, 3)
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
     assert torch.equal(torch.get_rng_state(), before)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from clipmill.options.common import Augmentation
 
@@ -28,7 +28,7 @@ def crop_box(width: int, height: int, settings: Augmentation, draws: random.Rand
     return Box((width - across) // 2, (height - down) // 2, across, down)
 
 
-def describe_crop(shape: tuple[int, ...], settings: Augmentation, seed: int) -> dict[str, Any]:
+def describe_crop(shape: tuple[int, ...], settings: Augmentation, seed: int) -> dict[str, object]:
     """A picture's size, and the box that training takes of it under a seed, if that is ours to choose."""
     height, width, _ = shape
     crop = None if settings.use_timm else list(crop_box(width, height, settings, random.Random(seed)))
