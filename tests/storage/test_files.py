@@ -29,7 +29,8 @@ def test_a_link_becomes_a_copy_where_links_do_not_exist(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "symlink", refuse)
     (tmp_path / "a").write_text("weights")
     publish_link(tmp_path / "b", tmp_path / "a")
-    assert (tmp_path / "b").read_text() == "weights" and not (tmp_path / "b").is_symlink()
+    assert (tmp_path / "b").read_text() == "weights"
+    assert not (tmp_path / "b").is_symlink()
 
 
 def test_a_journal_rewinds_past_a_torn_line(tmp_path):

@@ -2,6 +2,7 @@ import os
 import random
 import signal
 import time
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -32,10 +33,12 @@ def test_ranges_survive_throttling_and_cuts_and_no_byte_comes_twice(bucket, prox
     url, proxy.throttle, proxy.cut = bucket.put("a b+c/ü.bin", DATA), 0.3, 0.5
     spans = [(start, start + 50_000) for start in range(0, len(DATA), 50_000)]
     assert b"".join(files.read_ranges(url, spans)) == DATA
-    assert proxy.count("cut") > 3 and proxy.count("refused") > 3
+    assert proxy.count("cut") > 3
+    assert proxy.count("refused") > 3
     assert sum(size for *_, outcome, size in proxy.requests if outcome != "refused") == len(DATA)
     assert files.read_ranges(url, [(699_990, 800_000), (800_000, 800_001), (5, 5)]) == [DATA[-10:], b"", b""]
-    assert files.open_stream(url).read() == DATA and Url(bucket.put("empty", b"")).read_bytes() == b""
+    assert files.open_stream(url).read() == DATA
+    assert Url(bucket.put("empty", b"")).read_bytes() == b""
 
 
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -60,7 +63,35 @@ def test_an_upload_in_parts_appears_whole_or_not_at_all(bucket, proxy, server, m
         assert bucket.keys() == []
     files.publish_link(folder / "copy", folder / "whole")
     files.publish_copy(folder / "copy", tmp_path / "copy")
-    assert bucket.keys() == ["copy", "whole"] and bucket.get("whole") == (tmp_path / "copy").read_bytes() == DATA * 16
+    assert bucket.keys() == ["copy", "whole"]
+    assert bucket.get("whole") == (tmp_path / "copy").read_bytes() == DATA * 16
+
+
+@BOTH_SERVERS
+def test_a_part_that_is_refused_fails_the_upload_and_leaves_no_parts(bucket, proxy, server, monkeypatch):
+    monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
+    proxy.interfere = lambda method, path: 403 if "partNumber=2" in path else None
+    with pytest.raises(PermissionError), files.publish(Url(bucket.url) / "file") as file:
+        file.writelines([DATA] * 100)
+    assert bucket.keys() == []
+    assert "Uploads" not in bucket.client.list_multipart_uploads(Bucket=bucket.name, Prefix="file")
+
+
+@pytest.mark.parametrize("was_completed", [True, False])
+def test_a_lost_answer_to_the_completion_is_told_from_a_lost_upload(bucket, monkeypatch, was_completed):
+    def call(service, operation, url, real=s3.S3.call, **arguments):
+        if operation != "complete_multipart_upload":
+            return real(service, operation, url, **arguments)
+        if was_completed:
+            real(service, operation, url, **arguments)
+        raise FileNotFoundError
+
+    monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(s3.S3, "call", call)
+    url = Url(bucket.put("file", b"older"))
+    with nullcontext() if was_completed else pytest.raises(FileNotFoundError), files.publish(url) as file:
+        file.write(DATA * 9)
+    assert bucket.get("file") == (DATA * 9 if was_completed else b"older")
 
 
 def test_listings_are_paged(bucket, proxy, monkeypatch):

@@ -133,7 +133,10 @@ def remove_tree(folder: Place) -> None:
         return
 
     def remove(entry: Entry) -> None:
-        (remove_tree if entry.is_folder else Url.unlink)(folder / entry.name)
+        if entry.is_folder:
+            remove_tree(folder / entry.name)
+        else:
+            (folder / entry.name).unlink()
 
     list(map_in_threads(remove, entries_of(folder), REQUESTS_IN_FLIGHT))
 

@@ -19,7 +19,7 @@ REJECTED = "rejected.jsonl"
 class Journal:
     path: Place  # in a bucket it can only be read
 
-    def append(self, step: int, *entries: Mapping[str, Any]) -> None:
+    def append(self, step: int, *entries: Mapping[str, object]) -> None:
         with open(str(self.path), "a") as file:
             file.writelines(_line({"step": step, **entry}) for entry in entries)
 
@@ -47,8 +47,7 @@ def write_problems(path: Place, problems: Iterable[Problem]) -> None:
         file.writelines(_line(problem._asdict()).encode() for problem in problems)
 
 
-def _line(entry: Mapping[str, Any]) -> str:
+def _line(entry: Mapping[str, object]) -> str:
     """JSON has no NaN, so that is null."""
-    return (
-        json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in entry.items()}) + "\n"
-    )
+    not_finite = [key for key, value in entry.items() if isinstance(value, float) and not math.isfinite(value)]
+    return json.dumps({**entry, **dict.fromkeys(not_finite)}) + "\n"

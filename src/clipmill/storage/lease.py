@@ -10,7 +10,7 @@ import secrets
 import socket
 import threading
 import time
-from typing import Any
+from typing import NamedTuple
 
 from clipmill.errors import ClipmillError, InputError
 from clipmill.storage.files import publish_text
@@ -21,11 +21,18 @@ RENEWAL_SECONDS = 3.0
 _MISSED_RENEWALS = 7
 
 
+class _Holder(NamedTuple):
+    host: str
+    process: int
+    token: str
+    renewed: float
+
+
 class Lease:
     def __init__(self, folder: Url) -> None:
         self._folder = folder
         self._file = folder / ".lock"
-        self._holder = {"host": socket.gethostname(), "process": os.getpid(), "token": secrets.token_hex(8)}
+        self._token = secrets.token_hex(8)
         self._released = threading.Event()
         self._renewing = threading.Thread(target=self._keep_renewing, daemon=True)
 
@@ -43,7 +50,7 @@ class Lease:
 
     def check(self) -> None:
         """Raises if another job has taken over: one that started at the same moment, or while this one was frozen."""
-        if (now := self._read()) and now["token"] != self._holder["token"]:
+        if (now := self._read()) and now.token != self._token:
             raise ClipmillError(f"{self._in_use_by(now)}, so this one stops writing there.")
 
     def release(self) -> None:
@@ -61,23 +68,24 @@ class Lease:
                 self._write()
 
     def _write(self) -> None:
-        publish_text(self._file, json.dumps(self._holder | {"renewed": time.time()}))
+        holder = _Holder(socket.gethostname(), os.getpid(), self._token, time.time())
+        publish_text(self._file, json.dumps(holder._asdict()))
 
-    def _read(self) -> dict[str, Any] | None:
+    def _read(self) -> _Holder | None:
         try:
             stored = json.loads(self._file.read_bytes())
-            return {name: stored[name] for name in (*self._holder, "renewed")}
+            return _Holder(*(stored[name] for name in _Holder._fields))
         except (FileNotFoundError, ValueError, KeyError, TypeError):  # a local run's lock may have been copied here
             return None
 
-    def _in_use_by(self, holder: dict[str, Any]) -> str:
-        return f"{self._folder} is in use by another job (process {holder['process']} on {holder['host']})"
+    def _in_use_by(self, holder: _Holder) -> str:
+        return f"{self._folder} is in use by another job (process {holder.process} on {holder.host})"
 
 
-def _has_died_here(holder: dict[str, Any]) -> bool:
-    if holder["host"] == socket.gethostname():
+def _has_died_here(holder: _Holder) -> bool:
+    if holder.host == socket.gethostname():
         try:
-            os.kill(holder["process"], 0)
+            os.kill(holder.process, 0)
         except (OSError, TypeError) as error:
             return isinstance(error, ProcessLookupError)
     return False

@@ -4,9 +4,12 @@ import io
 import os
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from clipmill.storage.service import Service
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 _FIRST_BLOCK = 1 << 16
 _LARGEST_BLOCK = 1 << 24
@@ -32,12 +35,13 @@ class RangeReader(io.RawIOBase):
         self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._status.size}[whence]
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         if self._position >= self._status.size:
             return 0
         start, block = self._block_at(self._position)
-        part = memoryview(block)[self._position - start :][: len(buffer)]
-        buffer[: len(part)] = part
+        target = memoryview(buffer)
+        part = memoryview(block)[self._position - start :][: len(target)]
+        target[: len(part)] = part
         self._position += len(part)
         return len(part)
 
@@ -63,8 +67,9 @@ class ChunkReader(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         self._rest = self._rest or memoryview(next(self._chunks, b""))
-        part, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
-        buffer[: len(part)] = part
+        target = memoryview(buffer)
+        part, self._rest = self._rest[: len(target)], self._rest[len(target) :]
+        target[: len(part)] = part
         return len(part)

@@ -3,10 +3,12 @@
 import io
 import os
 import secrets
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import boto3
 import botocore.exceptions as faults
@@ -14,8 +16,11 @@ import urllib3
 from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.parsers import ResponseParserError
+from s3transfer.futures import TransferFuture
+from s3transfer.manager import TransferConfig, TransferManager
 
 from clipmill.errors import ClipmillError, InputError, first_line
+from clipmill.storage.readers import ChunkReader
 from clipmill.storage.service import (
     CHUNK_BYTES,
     REQUESTS_IN_FLIGHT,
@@ -27,9 +32,17 @@ from clipmill.storage.service import (
     UnreachableError,
     forbidden,
     missing,
+    split_address,
 )
 
-PART_BYTES = 16 << 20
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+_Answer = dict[str, Any]
+
+PART_BYTES = 16 << 20  # an upload has at most 10,000 parts
+_QUEUED_CHUNK_BYTES = 2 << 20
+_QUEUED_CHUNKS = 4
 _PARTS_IN_FLIGHT = 4
 _COPIED_PART_BYTES = 1 << 30
 _TRANSIENT_CODES = ("SlowDown", "RequestTimeout", "InternalError", "Throttling", "IncompleteBody", "BadDigest")
@@ -56,19 +69,21 @@ class S3(Service):
             signature_version=UNSIGNED if anonymous else None,
         )
         try:
-            self._client = boto3.Session().client("s3", config=settings)
+            self.client = boto3.Session().client("s3", config=settings)
         except (faults.BotoCoreError, ValueError) as error:
             raise InputError(f"The AWS settings are wrong: {first_line(error)}") from None
 
-    def call(self, operation: str, url: str, **arguments: Any) -> Any:
-        bucket, key = _split(url)
-        arguments |= {"Prefix" if operation.startswith("list") else "Key": key}
+    def call(self, operation: str, url: str, **arguments: object) -> _Answer:
+        bucket, key = split_address(url)
+        arguments |= {"Bucket": bucket, "Prefix" if operation.startswith("list") else "Key": key}
 
-        def attempt() -> Any:
+        def attempt() -> _Answer:
+            if "Body" in arguments:
+                cast(BinaryIO, arguments["Body"]).seek(0)
             with _explained(url):
-                return getattr(self._client, operation)(Bucket=bucket, **arguments)
+                return getattr(self.client, operation)(**arguments)
 
-        return self.patiently(url, attempt)
+        return self.retry(url, attempt)
 
     def status(self, url: str) -> Status:
         # Not HEAD, whose errors have no body to tell a wrong key or a missing bucket from a missing object.
@@ -77,13 +92,13 @@ class S3(Service):
             list(body)
             return status
 
-        if not _split(url)[1]:
+        if not split_address(url)[1]:
             raise missing(url)
-        return self.patiently(url, attempt)
+        return self.retry(url, attempt)
 
     def entries(self, folder: str, after: str = "") -> Iterator[Entry]:
         url = folder.rstrip("/") + "/"
-        prefix = _split(url)[1]
+        prefix = split_address(url)[1]
         place = {"StartAfter": prefix + after} if after else {}
         while True:
             page = self.call("list_objects_v2", url, Delimiter="/", **place)
@@ -99,11 +114,11 @@ class S3(Service):
             place = {"ContinuationToken": page["NextContinuationToken"]}
 
     def request_bytes(self, url: str, start: int, end: int | None) -> tuple[Status, Iterator[bytes]]:
-        bucket, key = _split(url)
+        bucket, key = split_address(url)
         try:
             with _explained(url):
                 span = f"bytes={start}-{'' if end is None else end - 1}"
-                answer = self._client.get_object(Bucket=bucket, Key=key, Range=span)
+                answer = self.client.get_object(Bucket=bucket, Key=key, Range=span)
         except _PastTheEndError:
             answer = self.call("head_object", url)
             return _status(answer, answer["ContentLength"]), iter(())
@@ -116,80 +131,81 @@ class S3(Service):
         return _status(answer, int(size)), body()
 
     @contextmanager
-    def upload(self, url: str) -> Iterator[Any]:
-        with _Multipart(self, url) as parts:
-            file = _PartWriter(parts)
-            yield file
-            file.finish()
+    def upload(self, url: str) -> Iterator[BinaryIO]:
+        with self._transfer_manager(PART_BYTES) as manager:
+            chunks: SimpleQueue[bytes | None] = SimpleQueue()
+            transfer = manager.upload(io.BufferedReader(ChunkReader(iter(chunks.get, None))), *split_address(url))
+            try:
+                file = _QueueWriter(chunks, transfer)
+                yield cast(BinaryIO, file)
+                file.send()
+            except BaseException:
+                transfer.cancel()
+                raise
+            finally:
+                chunks.put(None)
+            transfer.result()
 
     def copy(self, source: str, target: str) -> None:
         """Within the service: the bytes do not pass through this machine."""
-        size, origin = self.status(source).size, dict(zip(("Bucket", "Key"), _split(source), strict=True))
-        if size <= _COPIED_PART_BYTES:
-            self.call("copy_object", target, CopySource=origin)
-            return
-        with _Multipart(self, target) as parts:
-            for start in range(0, size, _COPIED_PART_BYTES):
-                span = f"bytes={start}-{min(start + _COPIED_PART_BYTES, size) - 1}"
-                parts.add("upload_part_copy", CopySource=origin, CopySourceRange=span)
-            parts.complete()
+        self.status(source)  # the manager's HEAD request would not say what is wrong
+        bucket, key = split_address(source)
+        with self._transfer_manager(_COPIED_PART_BYTES) as manager:
+            manager.copy({"Bucket": bucket, "Key": key}, *split_address(target)).result()
 
     def delete(self, url: str) -> None:
         self.call("delete_object", url)
 
     def drop_unfinished_uploads(self, folder: str) -> None:
         url = folder.rstrip("/") + "/"
+        bucket, _ = split_address(url)
         with suppress(OSError):  # this takes rights that writing does not
             for upload in self.call("list_multipart_uploads", url, Delimiter="/").get("Uploads", ()):
-                self.call(
-                    "abort_multipart_upload", f"s3://{_split(url)[0]}/{upload['Key']}", UploadId=upload["UploadId"]
-                )
+                self.call("abort_multipart_upload", f"s3://{bucket}/{upload['Key']}", UploadId=upload["UploadId"])
+
+    def _transfer_manager(self, part_bytes: int) -> TransferManager:
+        config = TransferConfig(
+            multipart_threshold=part_bytes,
+            multipart_chunksize=part_bytes,
+            max_request_concurrency=_PARTS_IN_FLIGHT,
+            max_in_memory_upload_chunks=_PARTS_IN_FLIGHT,
+        )
+        return TransferManager(_RetryClient(self), config)
 
 
-class _Multipart:
-    """An upload in parts, a few of them in flight. It starts with its first part, and is aborted unless completed."""
+class _RetryClient:
+    """The client of one transfer. Each request gets our retries and messages, so an outage costs only a part."""
 
-    def __init__(self, service: S3, url: str) -> None:
-        self.service = service
-        self.url = url
-        self.sent: list[Future[Any]] = []
-        self._id: str | None = None
-        self._mark = {"clipmill-upload": secrets.token_hex(8)}
-        self._threads = ThreadPoolExecutor(_PARTS_IN_FLIGHT)
+    def __init__(self, service: S3) -> None:
+        self.meta = service.client.meta
+        self._service = service
+        self._mark = secrets.token_hex(8)
 
-    def __enter__(self) -> "_Multipart":
-        return self
+    def __getattr__(self, operation: str) -> Callable[..., _Answer]:
+        return partial(self._call, operation)
 
-    def __exit__(self, *_: object) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        if self._id:
-            with suppress(OSError, ClipmillError):
-                self.service.call("abort_multipart_upload", self.url, UploadId=self._id)
+    def create_multipart_upload(self, **arguments: object) -> _Answer:
+        return self._call("create_multipart_upload", **arguments | {"Metadata": {"clipmill-upload": self._mark}})
 
-    def add(self, operation: str, **arguments: Any) -> None:
-        self._id = self._id or self.service.call("create_multipart_upload", self.url, Metadata=self._mark)["UploadId"]
-        if len(self.sent) >= _PARTS_IN_FLIGHT:
-            self.sent[-_PARTS_IN_FLIGHT].result()
-        arguments |= {"UploadId": self._id, "PartNumber": len(self.sent) + 1}
-        self.sent.append(self._threads.submit(self.service.call, operation, self.url, **arguments))
-
-    def complete(self) -> None:
-        answers = [part.result().get("CopyPartResult") or part.result() for part in self.sent]
-        parts = [{"PartNumber": number, "ETag": answer["ETag"]} for number, answer in enumerate(answers, start=1)]
+    def complete_multipart_upload(self, **arguments: object) -> _Answer:
         try:
-            self.service.call(
-                "complete_multipart_upload", self.url, UploadId=self._id, MultipartUpload={"Parts": parts}
-            )
+            return self._call("complete_multipart_upload", **arguments)
         except FileNotFoundError:  # an earlier attempt may have worked, and its answer been lost
-            marks = self.service.call("head_object", self.url)["Metadata"].values()
-            if self._mark["clipmill-upload"] not in marks:
+            stored = self._call("head_object", Bucket=arguments["Bucket"], Key=arguments["Key"])
+            if self._mark not in stored["Metadata"].values():
                 raise
-        self._id = None
+            return stored
+
+    def _call(self, operation: str, **arguments: object) -> _Answer:
+        return self._service.call(operation, f"s3://{arguments['Bucket']}/{arguments['Key']}", **arguments)
 
 
-class _PartWriter(io.RawIOBase):
-    def __init__(self, parts: _Multipart) -> None:
-        self._parts = parts
+class _QueueWriter(io.RawIOBase):
+    """The transfer manager reads from a file, and our callers write to one. A queue joins them, with no disk."""
+
+    def __init__(self, chunks: SimpleQueue[bytes | None], transfer: TransferFuture) -> None:
+        self._chunks = chunks
+        self._transfer = transfer
         self._pending = bytearray()
         self._size = 0
 
@@ -199,38 +215,25 @@ class _PartWriter(io.RawIOBase):
     def tell(self) -> int:
         return self._size
 
-    def write(self, data: Any) -> int:
-        rest = memoryview(data).cast("B")
-        written = len(rest)
-        while rest:
-            # An upload has at most 10,000 parts, so they grow.
-            room = (PART_BYTES << len(self._parts.sent) // 2000) - len(self._pending)
-            self._pending += rest[:room]
-            if len(rest) >= room:
-                self._send()
-            rest = rest[room:]
-        self._size += written
-        return written
+    def write(self, data: "ReadableBuffer") -> int:
+        view = memoryview(data).cast("B")
+        for start in range(0, len(view), _QUEUED_CHUNK_BYTES):
+            self._pending += view[start : start + _QUEUED_CHUNK_BYTES]
+            if len(self._pending) >= _QUEUED_CHUNK_BYTES:
+                self.send()
+        self._size += len(view)
+        return len(view)
 
-    def finish(self) -> None:
-        if not self._parts.sent:
-            self._parts.service.call("put_object", self._parts.url, Body=self._pending)
-            return
-        if self._pending:
-            self._send()
-        self._parts.complete()
-
-    def _send(self) -> None:
-        self._parts.add("upload_part", Body=self._pending)
-        self._pending = bytearray()
+    def send(self) -> None:
+        # Not a blocking `put`: a transfer that has failed may never read again.
+        while self._chunks.qsize() >= _QUEUED_CHUNKS and not self._transfer.done():
+            time.sleep(0.005)
+        if self._pending and not self._transfer.done():
+            self._chunks.put(bytes(self._pending))
+        self._pending.clear()
 
 
-def _split(url: str) -> tuple[str, str]:
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    return bucket, key
-
-
-def _status(answer: dict[str, Any], size: int) -> Status:
+def _status(answer: _Answer, size: int) -> Status:
     # Whole seconds, since a listing may be more exact than a header.
     return Status(size, int(answer["LastModified"].timestamp()) * 10**9, answer["ETag"].strip('"'))
 
@@ -254,7 +257,7 @@ def _explained(url: str) -> Iterator[None]:
         raise ClipmillError(f"Cannot use {url}: {first_line(error)}") from None
 
 
-def _refusal(url: str, response: dict[str, Any]) -> Exception:
+def _refusal(url: str, response: _Answer) -> Exception:
     code, status = response["Error"].get("Code", ""), response["ResponseMetadata"].get("HTTPStatusCode")
     if status in TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
         return TransientError(f"HTTP {status} {code}")

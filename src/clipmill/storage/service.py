@@ -102,7 +102,7 @@ class Service:
             except TransientError as error:
                 backoff.wait(error)
 
-    def patiently(self, url: str, action: Callable[[], T]) -> T:
+    def retry(self, url: str, action: Callable[[], T]) -> T:
         backoff = _Backoff(self, url)
         while True:
             try:
@@ -115,6 +115,12 @@ class Service:
             else:
                 self.has_answered = True
                 return result
+
+
+def split_address(url: str) -> tuple[str, str]:
+    """The bucket and the key."""
+    bucket, _, key = url.partition("://")[2].partition("/")
+    return bucket, key
 
 
 def missing(url: str) -> OSError:

@@ -35,7 +35,7 @@ class Web(Service):
             with self._get(url, "bytes=0-0") as answer:
                 return _status(url, answer)
 
-        return self.patiently(url, attempt)
+        return self.retry(url, attempt)
 
     def entries(self, folder: str, after: str = "") -> Iterator[Entry]:
         raise OSError(errno.ENOTSUP, "A web server cannot be listed; name the shards, as in {000..099}.tar", folder)
