@@ -44,9 +44,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
-def listing(items: Sequence[str], most: int = 10) -> str:
+def listing(items: Sequence[str | Problem], most: int = 10) -> str:
     """Indented lines to append to a message, cut short after `most`."""
-    lines = list(items[:most])
+    lines = [item.describe() if isinstance(item, Problem) else item for item in items[:most]]
     if len(items) > most:
         lines.append(f"and {len(items) - most:,} more")
     return "".join(f"\n  {line}" for line in lines)

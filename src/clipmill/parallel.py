@@ -4,25 +4,27 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from clipmill.errors import ClipmillError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_in_worker: dict[str, Any] = {}
+_worker_function: Callable[..., object]  # set in each forked worker
+_loader_place = (0, 1)
 
 
 def usable_cores() -> int:
     """Under a scheduler, that is fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def map_in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
@@ -32,7 +34,7 @@ def map_in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
     try:
-        yield from _results(pool, _call, items, 3 * workers)
+        yield from _results(pool, cast(Callable[[T], R], _call), items, 3 * workers)
     except BrokenProcessPool:
         raise ClipmillError(
             "A worker process died. If memory ran out, use fewer; then run the command again."
@@ -58,12 +60,13 @@ def map_in_threads(function: Callable[[T], R], items: Iterable[T], threads: int)
 
 
 def loader_place() -> tuple[int, int]:
-    """This process's number among its rank's loaders, and how many they are."""
-    return _in_worker.get("loader_place", (0, 1))
+    """This process's number among its rank's data loader workers, and how many they are."""
+    return _loader_place
 
 
 def become_loader(number: int, count: int) -> None:
-    _in_worker["loader_place"] = number, count
+    global _loader_place
+    _loader_place = number, count
 
 
 def exit_with_parent() -> None:
@@ -86,11 +89,12 @@ def _results(pool: Executor, function: Callable[[T], R], items: Iterable[T], ahe
         yield pending.popleft().result()
 
 
-def _start_worker(function: Callable[[Any], Any]) -> None:
-    _in_worker["function"] = function
+def _start_worker(function: Callable[..., object]) -> None:
+    global _worker_function
+    _worker_function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     exit_with_parent()
 
 
-def _call(item: Any) -> Any:
-    return _in_worker["function"](item)
+def _call(item: object) -> object:
+    return _worker_function(item)

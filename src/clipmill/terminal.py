@@ -4,11 +4,13 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from clipmill.distributed_env import rank_from_env
 
+T = TypeVar("T")
 log = logging.getLogger("clipmill")
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -95,6 +97,14 @@ def progress(
             write_line()
 
     yield advance_count
+
+
+def track(items: Iterable[T], label: str, total: int | None, done: int = 0) -> Iterator[T]:
+    """Yield the items, and show progress with one unit for each."""
+    with progress(label, total, done) as advance:
+        for item in items:
+            yield item
+            advance(1)
 
 
 def _at_most_every(seconds: float, action: Callable[[], None]) -> Callable[[], None]:

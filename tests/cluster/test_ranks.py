@@ -10,8 +10,8 @@ from functools import partial
 
 import pytest
 
-from clipmill.cluster.rendezvous import meeting_point
-from clipmill.cluster.watchdog import Diagnosis, Pulse
+from clipmill.cluster.rendezvous import master_address
+from clipmill.cluster.watchdog import Diagnosis, Heartbeat
 from clipmill.distributed import join_world
 from clipmill.distributed_env import rank_from_env
 from clipmill.hooks.checkpoints import CheckpointHook
@@ -53,7 +53,7 @@ def test_sruns_tasks_derive_one_address_and_other_steps_another(monkeypatch, nod
     def derived(**changes):
         for name, value in (TASK | {"SLURM_STEP_NODELIST": nodes} | changes).items():
             monkeypatch.setenv(name, value)
-        return meeting_point()
+        return master_address()
 
     assert derived() == derived(SLURM_PROCID="0") and derived()[0] == first
     assert len({derived(), derived(SLURM_STEP_ID="1"), derived(SLURM_JOB_ID="8")}) == 3
@@ -147,12 +147,12 @@ def test_a_slow_save_and_a_slow_last_evaluation_are_no_hang(runs, classes):
 
 
 def test_among_a_thousand_ranks_the_one_behind_is_found():
-    def pulses(count):
-        return [Pulse(f"n{r // 8}", count, [9, 40 - (r == 777)], "computing step 3") for r in range(1024)]
+    def beats(count):
+        return [Heartbeat(f"n{r // 8}", count, [9, 40 - (r == 777)], "computing step 3") for r in range(1024)]
 
     diagnosis = Diagnosis(timeout=100, interval=5)
-    assert not any(diagnosis.verdict(pulses(now), now) for now in range(0, 101, 5))
-    assert "because rank 777 (on n97) made no progress" in diagnosis.verdict(pulses(105), 105)
+    assert not any(diagnosis.verdict(beats(now), now) for now in range(0, 101, 5))
+    assert "because rank 777 (on n97) made no progress" in diagnosis.verdict(beats(105), 105)
 
 
 def die_once():

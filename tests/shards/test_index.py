@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from clipmill.cli import main
 from clipmill.errors import InputError
-from clipmill.shards import index, manifest, survey
-from clipmill.shards.census import Census
+from clipmill.shards import index, manifest, validation
+from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.layouts import Layout
 from clipmill.shards.manifest import ShardFacts
 from clipmill.shards.patterns import find_shards
@@ -23,7 +23,7 @@ def scanned(monkeypatch):
 
 
 def counts(folder, cache=None, processes=1):
-    return [summary.count for summary in survey.summarize_shards(find_shards(str(folder)), cache, processes)]
+    return [summary.count for summary in validation.summarize_shards(find_shards(str(folder)), cache, processes)]
 
 
 def test_only_changed_shards_and_broken_indexes_are_scanned_again(tmp_path, scanned):
@@ -45,7 +45,7 @@ def test_the_index_goes_to_the_users_cache_if_it_cannot_go_beside_the_data(tmp_p
 
 
 def test_a_chosen_cache_leaves_the_data_untouched_and_a_pool_gives_the_same(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "_BYTES_WORTH_A_POOL", 0)
+    monkeypatch.setattr(validation, "_BYTES_WORTH_A_POOL", 0)
     pair_shards(tmp_path / "data", 7, shard_size=3)
     assert counts(tmp_path / "data", str(tmp_path / "cache"), processes=2) == [3, 3, 1]
     assert len(list(tmp_path.glob("cache/*/*.idx"))) == len(list(tmp_path.rglob("*.idx"))) == 3
@@ -98,15 +98,15 @@ def test_a_vast_manifest_reads_in_pieces_as_json_does_and_damage_shows(tmp_path,
         ShardFacts(f"{n}é.tar", 3 + n % 2 * 2, n, f"{n:032x}", f"{n << 64:032x}", layouts[n % 2]) for n in range(30_000)
     ]
     manifest.write_manifest(tmp_path, "job", shards)
-    monkeypatch.setattr(manifest, "VAST", 1000)
+    monkeypatch.setattr(manifest, "MANY_SHARDS", 1000)
     text = (tmp_path / "manifest.json").read_text()
     for spelling in (text, text.replace("\n", "\r\n"), json.dumps(json.loads(text), indent=2)):
         (tmp_path / "manifest.json").write_text(spelling)
-        found = find_shards(str(tmp_path), manifests=(read := manifest.Manifests()))
-        census = Census.from_manifests(found, read)
+        found = find_shards(str(tmp_path), manifests=(read := manifest.ManifestCache()))
+        catalog = ShardCatalog.from_manifests(found, read)
         assert list(found) == [f"{tmp_path}/{shard.name}" for shard in shards]
-        assert census.counts(lambda _: True).tolist() == [shard.samples for shard in shards]
-        assert [s.digest for s in census.summaries(range(30_000)).values()] == [shard.digest for shard in shards]
+        assert catalog.counts(lambda _: True).tolist() == [shard.samples for shard in shards]
+        assert [s.digest for s in catalog.summaries(range(30_000)).values()] == [shard.digest for shard in shards]
     for spelling in (text[:-3], text[:2_000_000], text.replace('"7', '"../7'), text.replace(", 1]", ", 2]")):
         (tmp_path / "manifest.json").write_text(spelling)
         with pytest.raises(InputError, match="is damaged"):

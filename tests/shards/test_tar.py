@@ -9,7 +9,7 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clipmill.shards.index import build_index, cached_index, open_index
+from clipmill.shards.index import build_index, cached_index
 from clipmill.shards.tar import DamagedTarError, group_samples, parse_samples, read_members
 from clipmill.shards.writer import write_shard
 from clipmill.storage.files import status_of
@@ -28,7 +28,7 @@ def archive_of(samples, style):
 
 
 def digest(path):
-    return open_index(str(path), None).summary.digest
+    return build_index(str(path), None).summary.digest
 
 
 def walk(data):

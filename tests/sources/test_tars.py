@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from clipmill.errors import ClipmillError, InputError
 from clipmill.shards import index, pool
-from clipmill.shards.census import Census
-from clipmill.shards.manifest import Manifests
+from clipmill.shards.catalog import ShardCatalog
+from clipmill.shards.manifest import ManifestCache
 from clipmill.shards.members import NeededMembers
 from clipmill.shards.patterns import find_shards
 from clipmill.sources import tars
@@ -17,8 +17,8 @@ from tests.support.samples import pair, pair_shards, write_tar
 
 
 def source_of(pattern, image=("jpg",), text=("txt",), **settings):
-    census = Census.from_manifests(find_shards(str(pattern)), Manifests())
-    return tars.open_tars(census, NeededMembers(image, text), Alone(), **settings)
+    catalog = ShardCatalog.from_manifests(find_shards(str(pattern)), ManifestCache())
+    return tars.open_tars(catalog, NeededMembers(image, text), Alone(), **settings)
 
 
 def keys_of(source):

@@ -16,20 +16,24 @@ NAMES = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --metadata-dir DIR --name NAME --save-path F.npy [options]"
     add = parser.add_argument
-    add("--name", required=True, type=_name, metavar="NAME", help=", ".join(NAMES))
-    add("--save-path", required=True, type=place_of, metavar="F.npy")
-    add("--metadata-dir", type=place_of, metavar="DIR", help="DataComp's .parquet files, and .npz for image_based")
-    add("--arch", choices=("b32", "l14"), default="l14", help="whose CLIP score (default: l14)")
-    add("--threshold", type=number_in(-1, 1, float), metavar="X", help="keep scores of at least X")
-    add("--fraction", type=number_in(0, 1, float), metavar="X", help="keep this share, from the highest score")
-    add("--centroids", metavar="FILE", help="image_based: a .npy or .pt matrix of the pool's cluster centres")
-    add("--targets", metavar="FILE", help="image_based: embeddings whose clusters are kept, such as ImageNet's")
-    add("--batch-size", type=number_in(1), default=1024, metavar="N", help="image_based: embeddings at a time")
-    add("--subsets", nargs="+", default=[], metavar="F.npy", help="intersection and union: the files to combine")
-    add("--json", action="store_true", help="print the count as JSON")
+    add("--name", required=True, type=_name, metavar="NAME", help=f"Apply one of these filters: {', '.join(NAMES)}")
+    add("--save-path", required=True, type=place_of, metavar="F.npy", help="Write the subset's uids to this file")
+    add("--metadata-dir", type=place_of, metavar="DIR", help="Read DataComp's .parquet and .npz files from this folder")
+    add("--subsets", nargs="+", default=[], metavar="F.npy", help="Combine these subsets, for intersection and union")
+    add("--json", action="store_true", help="Print the count as JSON")
     add("--num-gpus", help=argparse.SUPPRESS)
     add("--image-based-scale", help=argparse.SUPPRESS)
     add_workers(parser)
+
+    add = parser.add_argument_group("Filtering by CLIP score").add_argument
+    add("--arch", choices=("b32", "l14"), default="l14", help="Use the scores of this CLIP model (default: l14)")
+    add("--threshold", type=number_in(-1, 1, float), metavar="X", help="Keep the samples that score at least X")
+    add("--fraction", type=number_in(0, 1, float), metavar="X", help="Keep this top fraction of the samples")
+
+    add = parser.add_argument_group("Image-based filtering").add_argument
+    add("--centroids", metavar="FILE", help="Read the pool's cluster centroids from this .npy or .pt matrix")
+    add("--targets", metavar="FILE", help="Keep the clusters that are nearest to these embeddings, such as ImageNet's")
+    add("--batch-size", type=number_in(1), default=1024, metavar="N", help="Match N images at a time (default: 1024)")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -40,9 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     from clipmill.curation.filters import FilterOptions, make_subset
 
-    count = make_subset(
-        FilterOptions(**{field.name: getattr(arguments, field.name) for field in fields(FilterOptions)})
-    )
+    options = FilterOptions(**{field.name: getattr(arguments, field.name) for field in fields(FilterOptions)})
+    count = make_subset(options)
     print(json.dumps({"samples": count}) if arguments.json else f"{count:,} uids in {arguments.save_path}")
 
 

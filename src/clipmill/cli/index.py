@@ -8,14 +8,14 @@ from clipmill.parallel import usable_cores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="tar shards, as `train --train-data` takes them")
-    parser.add_argument("--json", action="store_true", help="print the counts as JSON")
+    parser.add_argument("data", metavar="DATA", help="Index these tar shards, given as `train --train-data` takes them")
+    parser.add_argument("--json", action="store_true", help="Print the counts as JSON")
     add_flags(parser, "index_cache", "allow_damaged_shards")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from clipmill.shards.patterns import find_shards
-    from clipmill.shards.survey import check_shards, summarize_shards
+    from clipmill.shards.validation import check_shards, summarize_shards
 
     config = merge_layers(("", typed_options(arguments)))
     found = (shard for source in arguments.data.split("::") for shard in find_shards(absolute(source.strip())))

@@ -9,13 +9,14 @@ from clipmill.storage.urls import place_of
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s SOURCE -o DIR [options]"
-    parser.add_argument("source", metavar="SOURCE", help="a table, a COCO caption file, a folder of pictures, or tars")
-    parser.add_argument("-o", "--output-dir", required=True, metavar="DIR")
-    parser.add_argument("--shard-size", type=number_in(1), default=10000, metavar="N", help="samples a shard (10000)")
-    parser.add_argument("--resize", type=number_in(1), metavar="N", help="shrink longer sides to N pixels, as JPEG")
-    parser.add_argument("--no-shuffle", action="store_true", help="keep the source's order")
-    parser.add_argument("--overwrite", action="store_true", help="replace other shards in the output folder")
-    parser.add_argument("--json", action="store_true", help="print the counts as JSON")
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="Pack this table, COCO caption file, folder of images, or set of tars")
+    add("-o", "--output-dir", required=True, metavar="DIR", help="Write the shards to this folder")
+    add("--shard-size", type=number_in(1), default=10000, metavar="N", help="Put N samples in a shard (default: 10000)")
+    add("--resize", type=number_in(1), metavar="N", help="Shrink larger images to N pixels on the longer side, as JPEG")
+    add("--no-shuffle", action="store_true", help="Keep the samples in the source's order")
+    add("--overwrite", action="store_true", help="Replace any other shards in the output folder")
+    add("--json", action="store_true", help="Print the counts as JSON")
     add_workers(parser)
     add_reading_flags(parser, "seed")
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config, folder = reading_config(arguments, arguments.source), place_of(absolute(arguments.output_dir))
 
-    from clipmill.curation.pack import PackOptions, pack
+    from clipmill.curation.packer import PackOptions, pack
 
     shuffle = not arguments.no_shuffle
     options = PackOptions(arguments.shard_size, shuffle, arguments.resize, arguments.num_workers, arguments.overwrite)

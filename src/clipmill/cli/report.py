@@ -10,8 +10,10 @@ from clipmill.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=place_of, metavar="RUN", help="run folders, on disk or in a bucket")
-    parser.add_argument("-o", "--output", type=place_of, default="report.html", metavar="FILE", help="(report.html)")
+    add = parser.add_argument
+    add("runs", nargs="+", type=place_of, metavar="RUN", help="Report on these run folders, on disk or in a bucket")
+    purpose = "Write the page to this file (default: report.html)"
+    add("-o", "--output", type=place_of, default="report.html", metavar="FILE", help=purpose)
 
 
 def run(arguments: argparse.Namespace) -> None:

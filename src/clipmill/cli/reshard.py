@@ -9,55 +9,60 @@ from clipmill.curation.reshard_options import ReshardOptions
 from clipmill.errors import InputError
 from clipmill.options.common import DEFAULT_MAX_IMAGE_PIXELS
 from clipmill.options.paths import absolute
-from clipmill.storage.urls import place_of
+from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s -i DIR -o DIR [-s SUBSET.npy] [options]"
     add, stats = parser.add_argument, "{:08d}_stats.json"
-    add("-i", "--input-dir", required=True, type=absolute, metavar="DIR", help="a folder or a pattern of tar shards")
-    add("-o", "--output-dir", required=True, type=lambda path: place_of(absolute(path)), metavar="DIR")
-    add("-s", "--subset-file", type=absolute, metavar="FILE", help="the uids to keep (default: every sample)")
-    add("--shard-size", type=number_in(1), default=10000, metavar="N", help="samples a shard (10000)")
-    add("--shuffle", action="store_true", help="shuffle all samples, in bounded memory")
-    add("--seed", type=number_in(0), default=0, metavar="N")
-    add("--resize", type=number_in(1), metavar="N", help="shrink longer sides to N pixels")
-    add("--reencode", choices=("jpg", "png", "webp"), help="store every picture in this format")
+    add("-i", "--input-dir", required=True, type=absolute, metavar="DIR", help="Read this folder or pattern of shards")
+    add("-o", "--output-dir", required=True, type=_folder, metavar="DIR", help="Write the new shards to this folder")
+    add("-s", "--subset-file", type=absolute, metavar="FILE", help="Keep only these uids (default: every sample)")
+    add("--shard-size", type=number_in(1), default=10000, metavar="N", help="Put N samples in a shard (default: 10000)")
+    add("--shuffle", action="store_true", help="Shuffle all samples, in bounded memory")
+    add("--seed", type=number_in(0), default=0, metavar="N", help="Shuffle with this random seed (default: 0)")
+    add("--resize", type=number_in(1), metavar="N", help="Shrink larger images to N pixels on the longer side")
+    add("--reencode", choices=("jpg", "png", "webp"), help="Store every image in this format")
     add_workers(parser)
-    add("--part", type=_part, metavar="I/N", help="write only this share of the shards, as one of N jobs")
-    add("--merge", action="store_true", help="finish the folder once all parts are done")
-    add("--dry-run", action="store_true", help="count, and write nothing but indexes")
-    add("--overwrite", action="store_true", help="replace other shards in the output folder")
-    add("--json", action="store_true", help="print the counts as JSON")
-    add("-v", "--verbose", action="count", default=0, help="log each shard")
-    add("-q", "--quiet", action="count", default=0, help="log only warnings")
+    add("--part", type=_part, metavar="I/N", help="Write only part I of the shards, as one of N parallel jobs")
+    add("--merge", action="store_true", help="Finish the output folder, once all parts are done")
+    add("--dry-run", action="store_true", help="Count the samples and shards, and write nothing but indexes")
+    add("--overwrite", action="store_true", help="Replace any other shards in the output folder")
+    add("--json", action="store_true", help="Print the counts as JSON")
+    add("-v", "--verbose", action="count", default=0, help="Log each shard that is written")
+    add("-q", "--quiet", action="count", default=0, help="Log only warnings and errors")
 
     add = parser.add_argument_group("Faces").add_argument
-    add("--apply-blur", action="store_true", help="blur the boxes; those pictures become WebP")
-    add("--inject-blur-metadata", action="store_true", help="copy the boxes into each sample's JSON")
-    add("--blur-metadata-map", type=absolute, metavar="FILE", help="which Parquet file has each shard's boxes")
-    add("--drop-missing-boxes", action="store_true", help="leave out samples whose boxes are unknown, and go on")
-    add("--reencode-webp-quality", type=number_in(0, 100), default=100, metavar="Q", help="(default: 100)")
+    add("--apply-blur", action="store_true", help="Blur the face boxes, and store those images as WebP")
+    add("--inject-blur-metadata", action="store_true", help="Copy the face boxes into each sample's JSON")
+    add("--blur-metadata-map", type=absolute, metavar="FILE", help="Find each shard's Parquet file in this JSON map")
+    add("--drop-missing-boxes", action="store_true", help="Leave out samples whose face boxes are unknown, and go on")
+    purpose = "Encode WebP images with this quality, from 0 to 100 (default: 100)"
+    add("--reencode-webp-quality", type=number_in(0, 100), default=100, metavar="Q", help=purpose)
 
     add = parser.add_argument_group("Input and names").add_argument
-    add("-n", "--num-shards", type=number_in(1, 20_000_000), metavar="N", help="read N shards, by number")
-    add("--first-shard", type=number_in(0), default=0, metavar="N")
-    add("--shard-format", type=_tar_name, metavar="FORMAT", help="(default: all tars; by number, {:08d}.tar)")
-    add("--output-shard-format", type=_tar_name, default="{:08d}.tar", metavar="FORMAT")
-    add("--output-shard-stats-format", type=_name, default=stats, metavar="FORMAT")
-    add("--write-shard-table", action="store_true", help="write the input's sizes into the input folder")
-    add("--shard-table", default="sizes.json", metavar="NAME", help="the name of that file")
-    add("--shard-stats-format", default=stats, metavar="FORMAT", help="not needed: the index has the input's sizes")
-    add("--shuffle-bufsize", type=number_in(0), default=0, metavar="N", help="above 0, the same as --shuffle")
-    add("--allow-damaged-shards", action="store_true", help="use what is left of missing or truncated shards")
-    add("--max-image-pixels", type=number_in(0), default=DEFAULT_MAX_IMAGE_PIXELS, metavar="N", help="0 for no limit")
-    add("--index-cache", type=absolute, metavar="DIR", help="where the input's indexes are kept")
+    add("-n", "--num-shards", type=number_in(1, 20_000_000), metavar="N", help="Read only N shards, chosen by number")
+    add("--first-shard", type=number_in(0), default=0, metavar="N", help="Start at input shard number N (default: 0)")
+    purpose = "Read only shards with names of this format (default: all tars, or {:08d}.tar if chosen by number)"
+    add("--shard-format", type=_tar_name, metavar="FORMAT", help=purpose)
+    purpose = "Name the output shards in this format (default: %(default)s)"
+    add("--output-shard-format", type=_tar_name, default="{:08d}.tar", metavar="FORMAT", help=purpose)
+    purpose = "Name the output shards' stats files in this format (default: %(default)s)"
+    add("--output-shard-stats-format", type=_name, default=stats, metavar="FORMAT", help=purpose)
+    add("--write-shard-table", action="store_true", help="Write the input shards' sample counts into the input folder")
+    add("--shard-table", default="sizes.json", metavar="NAME", help="Write those counts to NAME (default: sizes.json)")
+    add("--shard-stats-format", default=stats, metavar="FORMAT", help="This has no effect: the index has the counts")
+    add("--shuffle-bufsize", type=number_in(0), default=0, metavar="N", help="Any N above 0 means --shuffle")
+    add("--allow-damaged-shards", action="store_true", help="Use what is left of missing or truncated shards")
+    purpose = "When decoding, leave out images with more pixels than this; 0 means no limit (default: %(default)s)"
+    add("--max-image-pixels", type=number_in(0), default=DEFAULT_MAX_IMAGE_PIXELS, metavar="N", help=purpose)
+    add("--index-cache", type=absolute, metavar="DIR", help="Keep the input's indexes in this folder")
 
 
 def options_of(arguments: argparse.Namespace) -> ReshardOptions:
     options = ReshardOptions(**{field.name: getattr(arguments, field.name) for field in fields(ReshardOptions)})
-    if bool(options.part) + options.merge + options.overwrite > 1:
+    if [options.part is not None, options.merge, options.overwrite].count(True) > 1:
         raise InputError("Give only one of --part, --merge and --overwrite. Empty the folder first, and merge last.")
     if options.blur_metadata_map and not options.needs_boxes:
         raise InputError("--blur-metadata-map does nothing alone. Add --apply-blur or --inject-blur-metadata.")
@@ -71,7 +76,7 @@ def options_of(arguments: argparse.Namespace) -> ReshardOptions:
 def run(arguments: argparse.Namespace) -> None:
     options = options_of(arguments)
 
-    from clipmill.curation.reshard import reshard
+    from clipmill.curation.resharder import reshard
 
     level = log.level
     log.setLevel(logging.WARNING if options.quiet else level)
@@ -81,6 +86,10 @@ def run(arguments: argparse.Namespace) -> None:
         log.setLevel(level)
     line = "{samples:,} samples in {shards:,} shard(s); {missing_uids:,} uid(s) not in the pool".format(**counts)
     print(json.dumps(counts) if arguments.json else ("" if counts["finished"] else "planned: ") + line)
+
+
+def _folder(text: str) -> Place:
+    return place_of(absolute(text))
 
 
 def _part(text: str) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Notes between a job's supervisor and its ranks, since torchrun passes on neither warnings nor exit codes.
+"""Messages between a job's supervisor and its ranks, since torchrun passes on neither warnings nor exit codes.
 
 They are files in a temporary folder on the supervisor's node. Only that node's ranks see it, and that is enough:
 they share what they learn with the others. So nothing here needs a shared file system.
@@ -43,5 +43,5 @@ class Mailbox:
         return {int(path.read_text() or 1) for path in self.folder.glob("exit.*")}
 
     def _post(self, name: str, text: str = "") -> None:
-        with suppress(OSError):  # a lost note costs a requeue at worst; an error here could cost the checkpoint
+        with suppress(OSError):  # a lost message costs a requeue at worst; an error could cost the checkpoint
             (self.folder / name).write_text(text)

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
@@ -24,14 +23,14 @@ _ADVICE = (
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Stores:
     """Two connections to the job's store, because a blocking call on one holds up all others."""
 
     for_groups: dist.Store
     for_watchdog: dist.Store
 
 
-def meeting_point() -> tuple[str, int]:
+def master_address() -> tuple[str, int]:
     """The launcher's address and port, or else ones that every task of a SLURM step derives alike."""
     host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
     if nodes := os.environ.get("SLURM_STEP_NODELIST"):
@@ -45,30 +44,31 @@ def meeting_point() -> tuple[str, int]:
     return host, int(port)
 
 
-def meet(place: RankInfo, timeout: float) -> Meeting:
-    """Return once every rank has come."""
+def meet(place: RankInfo, timeout: float) -> Stores:
+    """The rendezvous: return once every rank has joined."""
     if not 0 <= place.rank < place.size:
         raise InputError("RANK must be a number from 0 to WORLD_SIZE - 1. Correct them, or unset both to run alone.")
-    host, port = meeting_point()
+    host, port = master_address()
     deadline = time.monotonic() + timeout
     if place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         _serve(host, port)
     try:
         _await_server(host, port, deadline)
         stores = [dist.TCPStore(host, port, timeout=timedelta(seconds=max(timeout, 60))) for _ in range(2)]
-        attempt = _call_roll(stores[0], place, deadline)
+        attempt = _await_ranks(stores[0], place, deadline)
     except TimeoutError as absent:
         raise ClipmillError(
             f"Rank {place.rank} of {place.size} waited {timeout:g} s at {host}:{port}, and {absent}. {_ADVICE}"
         ) from None
     except dist.DistError:
         raise ClipmillError(f"Rank 0 left {host}:{port} before all {place.size} ranks had come. {_ADVICE}") from None
-    return Meeting(*(dist.PrefixStore(attempt, store) for store in stores))
+    return Stores(*(dist.PrefixStore(attempt, store) for store in stores))
 
 
 def name_ranks(names: list[str], most: int = 8) -> str:
-    more = f" and {len(names) - most:,} more" * (len(names) > most)
-    return f"rank{'s' * (len(names) > 1)} {', '.join(names[:most])}{more}"
+    noun = "ranks" if len(names) > 1 else "rank"
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return f"{noun} {', '.join(names[:most])}{more}"
 
 
 def _first_host(nodes: str) -> str:
@@ -76,7 +76,7 @@ def _first_host(nodes: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-@functools.cache  # it outlives one meeting, since a faster rank may already be waiting for the next
+@functools.cache  # it outlives one rendezvous, since a faster rank may already be waiting for the next
 def _serve(host: str, port: int) -> dist.Store:
     try:
         return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, multi_tenant=True)
@@ -98,7 +98,7 @@ def _await_server(host: str, port: int, deadline: float) -> None:
     raise TimeoutError(f"rank 0 never came ({reason})")
 
 
-def _call_roll(store: Any, place: RankInfo, deadline: float) -> str:
+def _await_ranks(store: dist.Store, place: RankInfo, deadline: float) -> str:
     """Returns a prefix for this attempt's keys.
 
     torchrun keeps its store through restarts, and its nodes count restarts differently. So rank 0 numbers the
@@ -111,7 +111,7 @@ def _call_roll(store: Any, place: RankInfo, deadline: float) -> str:
         if (newest := f"clipmill/{store.add('clipmill/attempts', 0)}") != attempt:
             attempt = newest
             if is_entered := store.add(f"{attempt}/entered/{place.rank}", 1) == 1:
-                store.append(f"{attempt}/present", f"{place.rank} ")
+                store.append(f"{attempt}/present", f"{place.rank} ")  # type: ignore[attr-defined]
         if place.rank == 0 and len(store.get(f"{attempt}/present").split()) >= place.size:
             store.set(f"{attempt}/complete", "")
         if is_entered and store.check([f"{attempt}/complete"]):

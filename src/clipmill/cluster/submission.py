@@ -28,7 +28,8 @@ def read_script(path: Path) -> str:
     try:
         script = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read the script {path}: {getattr(error, 'strerror', 'it is not UTF-8')}.") from None
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise InputError(f"Cannot read the script {path}: {reason}.") from None
     if not re.match(r"#!.*bash", script) or not re.search(r"^\s*[^#\s].*\$\{?@", script, re.MULTILINE):
         raise InputError(
             f'{path} must be a bash script that passes "$@" on to clipmill. '

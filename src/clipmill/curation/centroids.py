@@ -2,7 +2,6 @@
 
 import pickle
 import zipfile
-from typing import Any
 
 import numpy as np
 import torch
@@ -33,20 +32,18 @@ class CentroidFilter:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
                 embeddings = arrays[_EMBEDDINGS]
         except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
-            raise InputError(
-                f"{path} must hold {_EMBEDDINGS}, a row for each of {parquet.name}: {first_line(error)}"
-            ) from None
+            reason = first_line(error)
+            raise InputError(f"{path} must hold {_EMBEDDINGS}, a row for each of {parquet.name}: {reason}") from None
         if len(embeddings) != len(kept):
             raise InputError(f"{path} has {len(embeddings):,} rows, but {parquet.name} has {len(kept):,}.")
         kept = kept.copy()
         kept[kept] = self._is_wanted[self._nearest(embeddings[kept], str(path))]
         return kept
 
-    def _nearest(self, embeddings: NDArray[Any], origin: str) -> NDArray[np.int64]:
-        if embeddings.shape[1:] != self._centroids.shape[1:]:
-            raise InputError(
-                f"{origin} has shape {embeddings.shape}, but the centroids {tuple(self._centroids.shape)}."
-            )
+    def _nearest(self, embeddings: np.ndarray, origin: str) -> NDArray[np.int64]:
+        shape = tuple(self._centroids.shape)
+        if embeddings.shape[1:] != shape[1:]:
+            raise InputError(f"{origin} has shape {embeddings.shape}, but the centroids {shape}.")
         nearest = np.empty(len(embeddings), np.int64)
         for start in range(0, len(embeddings), self._batch_size):
             rows = slice(start, start + self._batch_size)
@@ -55,7 +52,7 @@ class CentroidFilter:
         return nearest
 
 
-def _load_matrix(path: str) -> NDArray[Any]:
+def _load_matrix(path: str) -> np.ndarray:
     try:
         with on_disk(path) as file:
             if path.endswith(".npy"):

@@ -5,17 +5,17 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pyarrow
 from numpy.typing import NDArray
 
 from clipmill.curation.metadata import read_batches
 from clipmill.errors import InputError
 from clipmill.parallel import map_in_order
-from clipmill.shards.subsets import CHUNK, UID, Uids, read_subset, save_subset, sorted_uids, spool
+from clipmill.shards.subsets import CHUNK, UID, Uids, concatenate_on_disk, read_subset, save_subset, sorted_uids
 from clipmill.storage.urls import Place
-from clipmill.terminal import log, progress
+from clipmill.terminal import log, progress, track
 
 Mask = NDArray[np.bool_]
 
@@ -38,23 +38,18 @@ class FilterOptions:
 @dataclass(frozen=True)
 class _Test:
     columns: list[str]
-    keeps: Callable[[Any, Mask], Mask]  # given a batch, and the rows that earlier tests have kept
+    keeps: Callable[[pyarrow.RecordBatch, Mask], Mask]  # given a batch, and the rows that earlier tests have kept
 
 
 def make_subset(options: FilterOptions) -> int:
     """Write the subset, and return its length."""
     combines = options.name in ("intersection", "union")
-    for flags, are_given, apply in (
-        (
-            "--threshold and --fraction",
-            (options.threshold, options.fraction) != (None, None),
-            "clip_score" in options.name,
-        ),
-        ("--centroids and --targets", options.centroids or options.targets, "image_based" in options.name),
-        ("--subsets", options.subsets, combines),
-    ):
-        if are_given and not apply:
-            raise InputError(f"--name {options.name} has no use for {flags}.")
+    if (options.threshold is not None or options.fraction is not None) and "clip_score" not in options.name:
+        raise InputError(f"--name {options.name} has no use for --threshold and --fraction.")
+    if (options.centroids or options.targets) and "image_based" not in options.name:
+        raise InputError(f"--name {options.name} has no use for --centroids and --targets.")
+    if options.subsets and not combines:
+        raise InputError(f"--name {options.name} has no use for --subsets.")
     scratch = options.save_path.parent if isinstance(options.save_path, Path) else Path(tempfile.gettempdir())
     scratch.mkdir(parents=True, exist_ok=True)
     parts = _combine(options, scratch) if combines else _filter(options, scratch)
@@ -78,10 +73,8 @@ def _filter(options: FilterOptions, scratch: Path) -> Iterator[Uids]:
         by_image = CentroidFilter(options.centroids, options.targets, options.batch_size)
     tests = _tests(options, files, scratch)
     outcomes = map_in_order(functools.partial(_apply, tests), files, min(options.num_workers, len(files)))
-    with progress("filtering files", len(files)) as advance:
-        for file, (uids, kept) in zip(files, outcomes, strict=True):
-            yield uids[by_image(file, kept) if by_image else kept]
-            advance(1)
+    for file, (uids, kept) in track(zip(files, outcomes, strict=True), "filtering files", len(files)):
+        yield uids[by_image(file, kept) if by_image else kept]
 
 
 def _tests(options: FilterOptions, files: list[Place], scratch: Path) -> list[_Test]:
@@ -110,7 +103,7 @@ def _apply(tests: list[_Test], file: Place) -> tuple[Uids, Mask]:
     return np.concatenate(all_uids), np.concatenate(all_kept)
 
 
-def _numbers(batch: Any, column: str) -> NDArray[Any]:
+def _numbers(batch: pyarrow.RecordBatch, column: str) -> np.ndarray:
     """In the column's own precision, as pandas would compare them. A null is NaN, which passes no test."""
     return batch[column].to_numpy(zero_copy_only=False)
 
@@ -119,7 +112,7 @@ def _score_test(column: str, threshold: float) -> _Test:
     return _Test([column], lambda batch, _: _numbers(batch, column) >= threshold)
 
 
-def _is_well_sized(batch: Any, _kept: Mask) -> Mask:
+def _is_well_sized(batch: pyarrow.RecordBatch, _kept: Mask) -> Mask:
     sides = _numbers(batch, "original_width"), _numbers(batch, "original_height")
     return (np.minimum(*sides) >= 200) & (np.maximum(*sides) <= 3.0 * np.minimum(*sides))
 
@@ -134,7 +127,7 @@ def _english_test(words: int, characters: int) -> _Test:
     def passes(text: str) -> bool:
         return len(text) >= characters and len(text.split()) >= words and detector.detect(text)[0]["lang"] == "en"
 
-    def keeps(batch: Any, kept: Mask) -> Mask:
+    def keeps(batch: pyarrow.RecordBatch, kept: Mask) -> Mask:
         rows = zip(kept, batch["text"].to_pylist(), strict=True)
         return np.array([bool(is_kept and text) and passes(text) for is_kept, text in rows], np.bool_)
 
@@ -146,14 +139,9 @@ def _threshold(options: FilterOptions, column: str, files: list[Place], scratch:
         return options.threshold
     if options.threshold is not None or options.fraction is None:
         raise InputError(f"{options.name} needs either --threshold or --fraction.")
-
-    def all_scores() -> Iterator[NDArray[Any]]:
-        with progress("ranking files", len(files)) as advance:
-            for file in files:
-                yield from (-_numbers(batch, column) for _, batch in read_batches(file, [column]))
-                advance(1)
-
-    negated = spool(all_scores(), np.float64, scratch)  # ascending is then best first, with NaN last
+    batches = (batch for file in track(files, "ranking files", len(files)) for _, batch in read_batches(file, [column]))
+    # Negated, so that ascending order is best first, with NaN last.
+    negated = concatenate_on_disk((-_numbers(batch, column) for batch in batches), np.dtype(float), scratch)
     if not len(negated):
         return np.inf
     place = min(int(len(negated) * options.fraction), len(negated) - 1)

@@ -4,35 +4,35 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from clipmill.errors import ClipmillError, DamagedSampleError, Problem
+from clipmill.errors import ClipmillError, DamagedSampleError, Problem, listing
 from clipmill.images.encode import common_extension
 from clipmill.options.common import ReadOptions
 from clipmill.parallel import map_in_order
-from clipmill.seeds import derive_seed, permute
-from clipmill.shards.census import Census
+from clipmill.seeds import derive_seed
+from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.manifest import checksum_of, read_manifest
 from clipmill.shards.patterns import find_shards
 from clipmill.shards.pool import Pool
-from clipmill.shards.survey import numbering_gaps, shard_problems, summarize_shards
+from clipmill.shards.validation import numbering_gaps, shard_problems, summarize_shards
 from clipmill.sources.autodetect import holds_shards, open_file_list
 from clipmill.sources.captions import Captions
 from clipmill.sources.pair_reader import PairReader
-from clipmill.sources.records import Alone, Chain, Source
-from clipmill.sources.selection import select_subset
+from clipmill.sources.records import Alone, Chain, Source, shuffled_numbers
+from clipmill.sources.subset_source import select_subset
 from clipmill.sources.tars import TarSource
 from clipmill.storage.urls import place_of
-from clipmill.terminal import progress
+from clipmill.terminal import track
 
 MAX_LISTED_PROBLEMS = 1000
-_SAMPLES_A_TASK = 32
+_SAMPLES_PER_TASK = 32
+_PERCENTILES = {"min": 0, "median": 0.5, "p90": 0.9, "max": 1}
 
 
-class Seen(NamedTuple):
+class DecodedSample(NamedTuple):
     key: str
     caption: str
     width: int
@@ -41,17 +41,15 @@ class Seen(NamedTuple):
     bytes: int
 
 
-@dataclass
 class Inspection:
-    config: ReadOptions
-    workers: int
-    source: Source = field(init=False)
-    shards: dict[str, int] = field(default_factory=dict)  # with their sizes
-    problems: list[Problem] = field(default_factory=list)  # the first ones of each kind
-    problem_counts: Counter[str] = field(default_factory=Counter)
-    _histograms: dict[str, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
-
-    def __post_init__(self) -> None:
+    def __init__(self, config: ReadOptions, workers: int) -> None:
+        self.config = config
+        self.workers = workers
+        self.shards: dict[str, int] = {}  # with their sizes
+        self.problems: list[Problem] = []  # the first ones of each kind
+        self.problem_counts: Counter[str] = Counter()
+        self.formats: Counter[str] = Counter()
+        self._histograms: dict[str, Counter[int]] = defaultdict(Counter)
         parts = [self._open(name) for name in (self.config.train_data or "").split("::")]
         if self.config.subset:
             parts = [*select_subset(parts, self.config.subset, self.config.index_cache, Alone())]
@@ -61,30 +59,25 @@ class Inspection:
 
     def numbers(self, count: int | None) -> Iterator[list[int]]:
         """All samples in order, or `count` of them at random; a few at a time."""
-        total = len(self.source)
-        for first in range(0, total if count is None else min(count, total), _SAMPLES_A_TASK):
-            places = np.arange(first, min(first + _SAMPLES_A_TASK, total, count or total), dtype=np.uint64)
-            if count is not None:
-                places = permute(places, total, np.full_like(places, derive_seed(self.config.seed, "inspect")))
-            yield places.tolist()
+        total, seed = len(self.source), derive_seed(self.config.seed, "inspect")
+        for first in range(total)[:count:_SAMPLES_PER_TASK]:
+            places = range(first, min(first + _SAMPLES_PER_TASK, total, count or total))
+            yield list(places) if count is None else shuffled_numbers(places, total, seed)
 
-    def samples(self, count: int | None = None) -> Iterator[Seen]:
-        """Decode the samples, and give out the sound ones."""
-        with progress("reading samples", min(count or len(self.source), len(self.source))) as advance:
-            for outcome in itertools.chain.from_iterable(map_in_order(self._look, self.numbers(count), self.workers)):
-                advance(1)
-                if isinstance(outcome, Problem):
-                    self._note(outcome)
-                    continue
-                measures = {
-                    "width": outcome.width,
-                    "height": outcome.height,
-                    "image_kilobytes": round(outcome.bytes / 1000),
-                }
-                measures |= {"caption_characters": len(outcome.caption), "caption_words": len(outcome.caption.split())}
-                for name, value in {**measures, "formats": outcome.format}.items():
-                    self._histograms[name][value] += 1
-                yield outcome
+    def samples(self, count: int | None = None) -> Iterator[DecodedSample]:
+        """Decode the samples, and yield the usable ones."""
+        outcomes = itertools.chain.from_iterable(map_in_order(self._decode, self.numbers(count), self.workers))
+        for outcome in track(outcomes, "reading samples", min(count or len(self.source), len(self.source))):
+            if isinstance(outcome, Problem):
+                self._note(outcome)
+                continue
+            self.formats[outcome.format] += 1
+            self._histograms["width"][outcome.width] += 1
+            self._histograms["height"][outcome.height] += 1
+            self._histograms["image_kilobytes"][round(outcome.bytes / 1000)] += 1
+            self._histograms["caption_characters"][len(outcome.caption)] += 1
+            self._histograms["caption_words"][len(outcome.caption.split())] += 1
+            yield outcome
 
     def verify_checksums(self) -> None:
         present = {shard for shard, size in self.shards.items() if size}
@@ -95,24 +88,42 @@ class Inspection:
             for path, checksum in zip(manifest.paths, manifest.rows["xxh3_128"].tolist(), strict=True)
             if path in present
         }
-        with progress("verifying shards", len(expected)) as advance:
-            for shard, checksum in zip(expected, map_in_order(checksum_of, expected, self.workers), strict=True):
-                if checksum != expected[shard]:
-                    self._note(Problem("checksum", shard, "its bytes differ from those in the manifest"))
-                advance(1)
+        found = zip(expected, map_in_order(checksum_of, expected, self.workers), strict=True)
+        for shard, checksum in track(found, "verifying shards", len(expected)):
+            if checksum != expected[shard]:
+                self._note(Problem("checksum", shard, "its bytes differ from those in the manifest"))
 
-    def report(self) -> dict[str, Any]:
-        formats = self._histograms.get("formats", Counter())
+    def report(self) -> dict[str, object]:
         return {
             "samples": len(self.source),
             "shards": len(self.shards),
             "shard_bytes": sum(self.shards.values()),
-            "decoded": formats.total(),
-            "formats": dict(formats.most_common()),
-            **{name: _spread(counts) for name, counts in self._histograms.items() if name != "formats"},
+            "decoded": self.formats.total(),
+            "formats": dict(self.formats.most_common()),
+            **{name: _percentiles(counts) for name, counts in self._histograms.items()},
             "problem_counts": dict(self.problem_counts),
             "problems": [problem._asdict() for problem in self.problems],
         }
+
+    def describe(self) -> str:
+        """The report as text."""
+        size = f" in {len(self.shards):,} shard(s), {sum(self.shards.values()) / 1e6:,.1f} MB" if self.shards else ""
+        formats = ", ".join(f"{count:,} {name}" for name, count in self.formats.most_common())
+        lines = [f"{len(self.source):,} samples{size}", f"{self.formats.total():,} decoded: {formats or 'none'}", ""]
+        if self.formats:
+            lines.append(f"{'':<20}" + "".join(f"{name:>9}" for name in _PERCENTILES))
+            for name in ("width", "height", "image_kilobytes", "caption_words", "caption_characters"):
+                values = _percentiles(self._histograms[name]).values()
+                lines.append(f"{name.replace('_', ' '):<20}" + "".join(f"{value:>9,}" for value in values))
+            lines.append("")
+        return "\n".join([*lines, self.describe_problems() or "No problems."])
+
+    def describe_problems(self) -> str:
+        parts = []
+        for kind, count in self.problem_counts.items():
+            examples = [problem for problem in self.problems if problem.kind == kind]
+            parts.append(f"{kind}: {count:,}{listing(examples[:10])}")
+        return "\n".join(parts)
 
     def _open(self, name: str) -> Source:
         config = self.config
@@ -129,22 +140,25 @@ class Inspection:
         for problem in itertools.chain(shard_problems(by_shard), gaps, filter(None, unusable)):
             self._note(problem)
         self.shards |= {shard: summary.size for shard, summary in by_shard.items()}
-        return TarSource(Pool(Census.of(shards, summaries), needed.can_use, config.index_cache), needed.image)
+        catalog = ShardCatalog.from_summaries(shards, summaries)
+        return TarSource(Pool(catalog, needed.can_use, config.index_cache), needed.image)
 
-    def _look(self, numbers: list[int]) -> list[Seen | Problem]:
+    def _decode(self, numbers: list[int]) -> list[DecodedSample | Problem]:
         read = PairReader.from_options(self.config)
-        outcomes: list[Seen | Problem] = []
+        outcomes: list[DecodedSample | Problem] = []
         try:
             records = self.source.read(numbers)
         except ClipmillError as error:  # training would stop here; find the samples at fault, and go on
             if len(numbers) == 1:
                 return [Problem("unreadable", f"sample {numbers[0]:,}", str(error))]
-            return [outcome for number in numbers for outcome in self._look([number])]
+            return [outcome for number in numbers for outcome in self._decode([number])]
         for number, record in zip(numbers, records, strict=True):
             try:
                 pixels, caption = read(record, derive_seed(self.config.seed, number))
                 kind = common_extension(record.image) or "other"
-                outcomes.append(Seen(record.key, caption, pixels.shape[1], pixels.shape[0], kind, len(record.image)))
+                outcomes.append(
+                    DecodedSample(record.key, caption, pixels.shape[1], pixels.shape[0], kind, len(record.image))
+                )
             except DamagedSampleError as error:
                 outcomes.append(Problem("undecodable", f"{record.key} in {record.origin}", str(error)))
         return outcomes
@@ -155,8 +169,7 @@ class Inspection:
             self.problems.append(problem)
 
 
-def _spread(counts: Counter[int]) -> dict[str, int]:
+def _percentiles(counts: Counter[int]) -> dict[str, int]:
     values = sorted(counts)
     ends = np.cumsum([counts[value] for value in values])
-    shares = {"min": 0, "median": 0.5, "p90": 0.9, "max": 1}
-    return {name: values[int(np.searchsorted(ends, share * ends[-1]))] for name, share in shares.items()}
+    return {name: values[int(np.searchsorted(ends, share * ends[-1]))] for name, share in _PERCENTILES.items()}

@@ -1,4 +1,4 @@
-"""A folder of shards in the making: restartable, and complete only once it has its manifest."""
+"""The output folder of `pack` and `reshard`: resumable, and complete only once it has its manifest."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from clipmill.errors import InputError, Problem, listing
 from clipmill.parallel import map_in_threads
@@ -18,6 +18,7 @@ from clipmill.shards.manifest import Manifest, ShardFacts
 from clipmill.storage.files import entries_of, publish_text, remove_tree, remove_unfinished, statuses_of, threads_for
 from clipmill.storage.journal import REJECTED, write_problems
 from clipmill.storage.lock import exclusive_use
+from clipmill.storage.service import Status
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log
 
@@ -30,7 +31,7 @@ class Receipt(NamedTuple):
 
     facts: ShardFacts
     problems: list[Problem]
-    tallies: dict[str, Any]
+    tallies: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,14 @@ class OutputFolder:
         stored = None if self.overwrite else manifest.read_manifest(self.path)
         if stored and stored.job == self.job:
             intact = _are_intact(stored.paths, stored.rows["bytes"].tolist())
-            if broken := [
-                os.path.basename(path) for path, sound in zip(stored.paths, intact, strict=True) if not sound
-            ]:
+            broken = [os.path.basename(path) for path, sound in zip(stored.paths, intact, strict=True) if not sound]
+            if broken:
                 raise InputError(f"{self.path} has lost shards. Pass --overwrite to make it anew:{listing(broken, 3)}")
             remove_tree(self._work.parent)
             log.info(f"{self.path} is finished already.")
             yield stored
             return
-        self._in_the_way()
+        self._earlier_output()  # raises now, before any time goes into planning
         with nullcontext() if self.shared else exclusive_use(self._work.parent):
             self._work.mkdir(parents=True, exist_ok=True)
             try:
@@ -74,7 +74,7 @@ class OutputFolder:
 
     def claim(self) -> None:
         """Make the folder this job's. Nothing that was there is deleted before this."""
-        for stage in self._in_the_way():
+        for stage in self._earlier_output():
             list(map_in_threads(_remove, stage, threads_for(self.path)))
         publish_text(self._own_claim, "")
         if self._claims() != [self._own_claim]:  # of two parts that race, at least one sees the other
@@ -116,7 +116,7 @@ class OutputFolder:
     def _claims(self) -> list[Place]:
         return list(self._work.parent.glob("*.claim"))
 
-    def _in_the_way(self) -> list[list[Place]]:
+    def _earlier_output(self) -> list[list[Place]]:
         """What an earlier job left, if it may be replaced. Files that might be somebody's own never are."""
         # The files are listed first, because a part claims the folder before it writes any.
         names = {entry.name for entry in entries_of(self.path)} if self.path.is_dir() else set()
@@ -128,16 +128,22 @@ class OutputFolder:
         shards = {name for name in names if _NUMBERED.fullmatch(name)} | names.intersection(recorded)
         earlier = shards | (names.intersection(_SIDE_FILES) if shards or stored or claims else set())
         foreign = {name for name in names - earlier if name.endswith(".tar") or name in _SIDE_FILES}
-        if foreign := foreign | (names & {manifest.NAME} if not stored else set()):
+        if manifest.NAME in names and not stored:
+            foreign.add(manifest.NAME)
+        if foreign:
             shown = listing(sorted(foreign), 5)
             raise InputError(f"{self.path} has files that would be lost or mixed in. Choose another folder:{shown}")
-        if (earlier or stored or claims) and not self.overwrite:
-            begun, other = "was begun with other input or options. Repeat those", "holds other shards. Choose another"
-            raise InputError(f"{self.path} {begun if claims else other}, or pass --overwrite to delete what is there.")
+        if not self.overwrite:
+            cure = "or pass --overwrite to delete what is there"
+            if claims:
+                raise InputError(f"{self.path} was begun with other input or options. Repeat those, {cure}.")
+            if earlier or stored:
+                raise InputError(f"{self.path} holds other shards. Choose another, {cure}.")
+            return []
         # In this order, a folder that is half cleared shows as damaged, and the same command can finish clearing it.
         stages = [earlier - shards, shards, names & {manifest.NAME, index.FOLDER_NAME}]
         others = [claim.with_name(claim.stem) for claim in claims if claim != self._own_claim]
-        return [*([self.path / name for name in stage] for stage in stages), others, claims] if self.overwrite else []
+        return [*([self.path / name for name in stage] for stage in stages), others, claims]
 
 
 def refuse_overlap(output: Place, inputs: Iterable[str]) -> None:
@@ -149,14 +155,14 @@ def refuse_overlap(output: Place, inputs: Iterable[str]) -> None:
 
 
 def _are_intact(paths: Sequence[str], sizes: list[int]) -> list[bool]:
-    return [getattr(status, "size", None) == size for status, size in zip(statuses_of(paths), sizes, strict=True)]
+    pairs = zip(statuses_of(paths), sizes, strict=True)
+    return [isinstance(status, Status) and status.size == size for status, size in pairs]
 
 
 def _read_receipt(path: Place) -> Receipt:
-    (*facts, layouts), problems, tallies = json.loads(path.read_bytes())
-    return Receipt(
-        ShardFacts._make([*facts, list(map(Layout.from_json, layouts))]), list(map(Problem._make, problems)), tallies
-    )
+    (name, samples, size, checksum, digest, layouts), problems, tallies = json.loads(path.read_bytes())
+    facts = ShardFacts(name, samples, size, checksum, digest, list(map(Layout.from_json, layouts)))
+    return Receipt(facts, [Problem(*problem) for problem in problems], tallies)
 
 
 def _remove(path: Place) -> None:

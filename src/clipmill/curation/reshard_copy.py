@@ -54,17 +54,17 @@ class ShardCopier:
             return members
         started = time.perf_counter()
         images = [extension for extension in members if extension in IMAGE_EXTENSIONS]
-        # A second picture, such as a thumbnail or one under an unknown extension, could show the same face.
+        # A second image, such as a thumbnail or one under an unknown extension, could show the same face.
         others = [name for name, data in members.items() if name not in images[:1] and common_extension(data)]
         if not images or (faces is not None and (others or images[1:])):
             raise DamagedSampleError("it has several pictures to blur" if images else "it has no picture")
-        converted = self._convert_image(images[0], members[images[0]], faces)
-        if converted[0] in images[1:]:
-            raise DamagedSampleError(f"its picture would replace its other .{converted[0]} member")
+        extension, image = self._convert_image(images[0], members[images[0]], faces)
+        if extension in images[1:]:
+            raise DamagedSampleError(f"its picture would replace its other .{extension} member")
         if faces is not None:
             tallies["blur_count"] += 1
             tallies["blur_time"] += time.perf_counter() - started
-        return dict(converted if name == images[0] else (name, data) for name, data in members.items())
+        return dict((extension, image) if name == images[0] else (name, data) for name, data in members.items())
 
     def _convert_image(self, extension: str, data: bytes, faces: Boxes | None) -> tuple[str, bytes]:
         options = self.plan.options

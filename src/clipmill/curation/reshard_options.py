@@ -49,8 +49,9 @@ class ReshardOptions:
     def shuffles(self) -> bool:
         return self.shuffle or self.shuffle_bufsize > 0
 
-    def deciding(self) -> tuple[object, ...]:
-        """Those that decide the output's bytes, besides the input itself."""
-        names = "shard_size output_shard_format output_shard_stats_format apply_blur inject_blur_metadata"
-        names += " reencode_webp_quality shuffles seed resize reencode drop_missing_boxes max_image_pixels"
-        return tuple(getattr(self, name) for name in names.split())
+    def that_decide_the_output(self) -> tuple[object, ...]:
+        """They are hashed into the job's name, so this order must stay."""
+        shards = self.shard_size, self.output_shard_format, self.output_shard_stats_format
+        faces = self.apply_blur, self.inject_blur_metadata, self.reencode_webp_quality
+        samples = self.shuffles, self.seed, self.resize, self.reencode, self.drop_missing_boxes, self.max_image_pixels
+        return *shards, *faces, *samples

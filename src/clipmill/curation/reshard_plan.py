@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,20 +16,21 @@ from numpy.typing import NDArray
 from clipmill.curation.reshard_options import ReshardOptions
 from clipmill.errors import DamagedSampleError, InputError, Problem
 from clipmill.images.blur import FACE_FIELD, Boxes, parse_boxes
-from clipmill.seeds import derive_seed, permute
+from clipmill.seeds import derive_seed
 from clipmill.shards.pool import Pool
 from clipmill.shards.subsets import SubsetMatcher, save_subset, to_hex
 from clipmill.sources.captions import json_fields
+from clipmill.sources.records import shuffled_numbers
 from clipmill.storage.files import publish, publish_text, read_ranges
 from clipmill.storage.urls import is_url
 from clipmill.terminal import progress
 
 _ROW = np.dtype([("number", "<u8"), ("copy", "<u4"), ("uid", "V16"), ("boxes_start", "<u8"), ("boxes_end", "<u8")])
-_SAMPLES_A_READ = 64
-_SAMPLES_A_REMOTE_READ = 256
+_SAMPLES_PER_READ = 64
+_SAMPLES_PER_REMOTE_READ = 256
 
 
-class Wanted(NamedTuple):
+class PlannedSample(NamedTuple):
     number: int  # in the pool
     key: str | None  # None keeps the sample's own
     boxes: Boxes | None
@@ -47,25 +48,24 @@ class ReshardPlan:
     def shard_count(self) -> int:
         return -(-self.samples // self.options.shard_size)
 
-    def wanted(self, shard: int) -> Iterator[list[Wanted]]:
+    def wanted(self, shard: int) -> Iterator[list[PlannedSample]]:
         """An output shard's samples, a few at a time."""
         options, size = self.options, _ROW.itemsize
-        first = shard * options.shard_size
-        places = np.arange(first, min(first + options.shard_size, self.samples), dtype=np.uint64)
-        if options.shuffles:
-            places = permute(places, self.samples, np.full_like(places, derive_seed(options.seed, "reshard")))
-        at_once = _SAMPLES_A_REMOTE_READ if is_url(options.input_dir) else _SAMPLES_A_READ
-        for start in range(0, len(places), at_once):
-            own = places[start : start + at_once].tolist()
+        places = range(self.samples)[shard * options.shard_size : (shard + 1) * options.shard_size]
+        seed = derive_seed(options.seed, "reshard")
+        order = shuffled_numbers(places, self.samples, seed) if options.shuffles else places
+        at_once = _SAMPLES_PER_REMOTE_READ if is_url(options.input_dir) else _SAMPLES_PER_READ
+        for start in range(0, len(order), at_once):
+            own = order[start : start + at_once]
             spans = [(place, place + 1) for place in own] if options.shuffles else [(own[0], own[-1] + 1)]
             stored = read_ranges(self.folder / "rows", [(low * size, high * size) for low, high in spans])
             rows = np.frombuffer(b"".join(stored), _ROW).tolist()
-            boxes: list[Any] = [None] * len(rows)
+            boxes: list[Boxes | None] = [None] * len(rows)
             if options.needs_boxes:
                 parts = read_ranges(self.folder / "boxes", [row[3:] for row in rows])
                 boxes = [np.frombuffer(part, "<f8").reshape(-1, 4) for part in parts]
             yield [
-                Wanted(number, f"{uid.hex()}-{copy}" if options.subset_file else None, own_boxes)
+                PlannedSample(number, f"{uid.hex()}-{copy}" if options.subset_file else None, own_boxes)
                 for (number, copy, uid, _, _), own_boxes in zip(rows, boxes, strict=True)
             ]
 
@@ -74,7 +74,7 @@ def plan_reshard(pool: Pool, options: ReshardOptions, folder: Path) -> ReshardPl
     """Reuses the plan in `folder` if it is complete. Parts that plan at the same time write the same bytes."""
     if not (folder / "plan.json").exists():
         matcher = SubsetMatcher(options.subset_file, folder) if options.subset_file else None
-        faces = _Faces(pool, options)
+        faces = _FaceBoxes(pool, options)
         with publish(folder / "rows") as file, publish(folder / "boxes") as boxes_file:
             with progress("planning", len(pool)) as advance:
                 for shard, entries in pool.entries():
@@ -89,15 +89,19 @@ def plan_reshard(pool: Pool, options: ReshardOptions, folder: Path) -> ReshardPl
                     file.write(rows.tobytes())
                     advance(len(entries))
             samples = file.tell() // _ROW.itemsize
-        missing = matcher.write_missing(folder / "missing_uids.txt") if matcher else 0
+        missing = 0
         if matcher:
+            missing = matcher.write_missing(folder / "missing_uids.txt")
             save_subset(folder / "sample_ids.npy", matcher.uids)
         publish_text(folder / "plan.json", json.dumps([samples, missing, faces.left_out]))
     samples, missing, left_out = json.loads((folder / "plan.json").read_text())
+    if not samples:
+        cause = "None of the subset's uids is in the pool" if missing else "No sample of the pool is usable"
+        raise InputError(f"{cause}, so there is nothing to write. Samples are matched by the `uid` in their .json.")
     return ReshardPlan(folder, options, samples, missing, [Problem(*problem) for problem in left_out])
 
 
-class _Faces:
+class _FaceBoxes:
     """Boxes are found while planning, so that a missing one stops the job before it has written anything."""
 
     def __init__(self, pool: Pool, options: ReshardOptions) -> None:
@@ -126,7 +130,7 @@ class _Faces:
                 file.write(parse_boxes(value, FACE_FIELD).astype("<f8").tobytes())
                 rows["boxes_end"][place] = file.tell()
             except DamagedSampleError as error:
-                uid = f" (uid {to_hex(entries['uid'][place : place + 1])[0]})" * bool(entries["has_uid"][place])
+                uid = f" (uid {to_hex(entries['uid'][place : place + 1])[0]})" if entries["has_uid"][place] else ""
                 problem = Problem("no face boxes", f"{sample.key if sample else 'a sample'}{uid} in {path}", str(error))
                 if not self._may_drop:
                     cure = "Check --blur-metadata-map, or pass --drop-missing-boxes to leave such samples out."

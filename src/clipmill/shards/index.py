@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -39,13 +38,16 @@ _CACHED_PAGES = 2048
 _UID_FIELD = re.compile(rb'"uid"(?<!\\"uid"): ?"([0-9a-fA-F]{32})"')
 _PACK_ENTRY = struct.Struct("<QQI16s?").pack
 
+# The extensions, the blank ones, and the sample's key if it is too large: such a sample is then known by name.
+_LayoutKey = tuple[tuple[str, ...], tuple[str, ...], str | None]
+
 
 @dataclass(frozen=True, slots=True)
 class ShardSummary:
     size: int
     modified_ns: int
     digest: str  # of names, sizes and each member's first block, so a moved or copied shard keeps it
-    layouts: tuple[Layout, ...]
+    layouts: Sequence[Layout]
     damage: str | None  # why reading stopped early
     version: str = ""  # a remote shard's, if it was indexed where it is
 
@@ -67,7 +69,7 @@ class ShardIndex:
         return np.frombuffer(self.path.read_bytes(), ENTRY, offset=self.entries_start)
 
     def places_of(self, layouts: list[int]) -> list[int]:
-        """Of the samples that have those layouts, in order."""
+        """The positions of the samples that have those layouts, in order."""
         if all(str(number) in self.rare_places for number in layouts):
             return sorted(place for number in layouts for place in self.rare_places[str(number)])
         return np.flatnonzero(np.isin(self.entries()["layout"], layouts)).tolist()
@@ -76,9 +78,10 @@ class ShardIndex:
         """Where in the shard each run (first, last + 1) of samples is."""
         start, size = self.entries_start, ENTRY.itemsize
         spans = [(start + first * size, start + stop * size) for first, stop in runs]
-        parts = (
-            [self._from_pages(*span) for span in spans] if isinstance(self.path, Url) else read_ranges(self.path, spans)
-        )
+        if isinstance(self.path, Url):
+            parts = [self._from_pages(*span) for span in spans]
+        else:
+            parts = read_ranges(self.path, spans)
         return [(int.from_bytes(part[:8], "little"), int.from_bytes(part[-size:][8:16], "little")) for part in parts]
 
     def _from_pages(self, start: int, end: int) -> bytes:
@@ -99,7 +102,7 @@ class IndexBuilder:
 
     def __init__(self) -> None:
         self._entries = bytearray()
-        self._layouts: dict[tuple[Any, ...], list[Any]] = {}  # to their number, count, first key and first places
+        self._layouts: dict[_LayoutKey, tuple[int, str]] = {}  # the number and the first key of each
         self._digest = xxhash.xxh3_128()
 
     def add(self, key: str, start: int, end: int, members: Sequence[tuple[str, int, bytes]]) -> None:
@@ -113,13 +116,9 @@ class IndexBuilder:
                 blank.append(extension)
             elif extension == "json":
                 uid = uid_in(data)
-        # A sample that is too large gets a layout of its own, and so is known by name.
-        shape = tuple(sorted(extensions)), tuple(sorted(blank)), too_large and key
-        layout = self._layouts.setdefault(shape, [len(self._layouts), 0, key, []])
-        layout[1] += 1
-        if layout[1] <= _RARE:
-            layout[3].append(len(self._entries) // ENTRY.itemsize)
-        self._entries += _PACK_ENTRY(start, end, layout[0], uid or b"", uid is not None)
+        layout = tuple(sorted(extensions)), tuple(sorted(blank)), key if too_large else None
+        number, _ = self._layouts.setdefault(layout, (len(self._layouts), key))
+        self._entries += _PACK_ENTRY(start, end, number, uid or b"", uid is not None)
 
     @property
     def digest(self) -> str:
@@ -127,17 +126,19 @@ class IndexBuilder:
 
     @property
     def layouts(self) -> list[Layout]:
+        counts = np.bincount(np.frombuffer(self._entries, ENTRY)["layout"]).tolist()
         return [
-            Layout(extensions, blank, count, key, bool(too_large))
-            for (extensions, blank, too_large), (_, count, key, _) in self._layouts.items()
+            Layout(extensions, blank, counts[number], key, bool(too_large))
+            for (extensions, blank, too_large), (number, key) in self._layouts.items()
         ]
 
     def encode(self, size: int, modified_ns: int | None, damage: str | None = None, version: str = "") -> bytes:
         """Without `modified_ns`, the index file's own time stands for it, so that its bytes are reproducible."""
-        most = min(_RARE, len(self._entries) // ENTRY.itemsize // 2)
-        rare = {number: places for number, count, _, places in self._layouts.values() if count <= most}
+        layouts, numbers = self.layouts, np.frombuffer(self._entries, ENTRY)["layout"]
+        most = min(_RARE, len(numbers) // 2)
+        rare = {n: np.flatnonzero(numbers == n).tolist() for n, layout in enumerate(layouts) if layout.count <= most}
         fields = {"size": size, "modified_ns": modified_ns, "version": version, "digest": self.digest, "damage": damage}
-        header = json.dumps(fields | {"layouts": list(map(asdict, self.layouts)), "rare": rare}).encode()
+        header = json.dumps(fields | {"layouts": list(map(asdict, layouts)), "rare": rare}).encode()
         return MAGIC + struct.pack("<I", len(header)) + header + self._entries
 
 
@@ -200,13 +201,10 @@ def cached_index(shard: str, cache: str | None, status: Status) -> ShardIndex | 
     return None
 
 
-def open_index(shard: str, cache: str | None) -> ShardIndex:
-    return cached_index(shard, cache, status_of(shard)) or build_index(shard, cache)
-
-
 def build_index(shard: str, cache: str | None) -> ShardIndex:
     contents, failure = scan_shard(shard), ""
-    for path in _index_paths(shard, cache)[: 1 if cache else None]:
+    paths = _index_paths(shard, cache)
+    for path in paths[:1] if cache else paths:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with publish(path) as file:
@@ -221,12 +219,13 @@ def build_index(shard: str, cache: str | None) -> ShardIndex:
 def read_index(path: Place) -> ShardIndex | None:
     """None for a bad one too: an index is only a cache, and is built again."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, struct.error):
-        [opening] = read_ranges(path, [(0, _USUAL_HEADER_BYTES)])
-        if not opening.startswith(MAGIC):
+        [data] = read_ranges(path, [(0, _USUAL_HEADER_BYTES)])
+        if not data.startswith(MAGIC):
             return None
-        entries_start = len(MAGIC) + 4 + struct.unpack_from("<I", opening, len(MAGIC))[0]
-        rest = read_ranges(path, [(len(opening), entries_start)] if entries_start > len(opening) else [])
-        header = json.loads(b"".join([opening, *rest])[len(MAGIC) + 4 : entries_start])
+        entries_start = len(MAGIC) + 4 + struct.unpack_from("<I", data, len(MAGIC))[0]
+        if entries_start > len(data):
+            data += read_ranges(path, [(len(data), entries_start)])[0]
+        header = json.loads(data[len(MAGIC) + 4 : entries_start])
         status = status_of(path) if isinstance(path, Path) else None  # an object is always whole
         if header["modified_ns"] is None:
             header["modified_ns"] = status.modified_ns if status else 0
@@ -246,7 +245,8 @@ def _index_paths(shard: str, cache: str | None) -> list[Place]:
     place = place_of(shard) if "://" in shard else Path(os.path.abspath(shard))
     name, _, query = place.name.partition("?") if shard.startswith("http") else (place.name, "", "")
     # A signed URL's query changes, but elsewhere it may be what names the shard.
-    name += f"-{xxhash.xxh3_64_hexdigest(query.encode())}.idx" if query and not name.endswith(".tar") else ".idx"
-    beside = place.parent / FOLDER_NAME / name
-    elsewhere = cache_folder(cache) / hashlib.sha256(os.fsencode(str(place.parent))).hexdigest()[:16] / name
+    if query and not name.endswith(".tar"):
+        name += f"-{xxhash.xxh3_64_hexdigest(query.encode())}"
+    beside = place.parent / FOLDER_NAME / f"{name}.idx"
+    elsewhere = cache_folder(cache) / hashlib.sha256(os.fsencode(str(place.parent))).hexdigest()[:16] / f"{name}.idx"
     return [elsewhere, beside] if cache or shard.startswith("http") else [beside, elsewhere]

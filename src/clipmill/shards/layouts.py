@@ -1,6 +1,6 @@
 """Which members a shard's samples have."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,16 +21,15 @@ class Layout:
         return cls(extensions, blank, stored["count"], stored["first_key"], stored["too_large"])
 
 
-class Mixes:
-    """Numbers the distinct lists of layouts, of which even a vast pool has few. The first of a kind gives the keys."""
+def distinct_layout_sets(by_shard: Iterable[Sequence[Layout]]) -> tuple[list[Sequence[Layout]], list[int]]:
+    """The distinct lists of layouts, of which even a huge pool has few, and the number of each shard's list.
 
-    def __init__(self) -> None:
-        self.distinct: list[tuple[Layout, ...]] = []
-        self._numbers: dict[tuple[Any, ...], int] = {}
-
-    def number_of(self, layouts: Sequence[Layout]) -> int:
+    Lists that differ only in their example keys are the same, and the first of them gives the keys.
+    """
+    distinct: dict[Hashable, tuple[int, Sequence[Layout]]] = {}
+    numbers = []
+    for layouts in by_shard:
         kind = tuple((each.extensions, each.blank, each.count, each.too_large and each.first_key) for each in layouts)
-        if kind not in self._numbers:
-            self._numbers[kind] = len(self.distinct)
-            self.distinct.append(tuple(layouts))
-        return self._numbers[kind]
+        number, _ = distinct.setdefault(kind, (len(distinct), layouts))
+        numbers.append(number)
+    return [layouts for _, layouts in distinct.values()], numbers

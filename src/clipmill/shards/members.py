@@ -31,12 +31,13 @@ class NeededMembers:
 
     def problem_with(self, shard: str, layout: Layout) -> Problem | None:
         """Why the samples of this layout are left out, if they are."""
-        where = f"{layout.first_key} in {shard}" + f" and {layout.count - 1:,} more there" * (layout.count > 1)
+        others = f" and {layout.count - 1:,} more there" if layout.count > 1 else ""
+        where = f"{layout.first_key} in {shard}{others}"
         if layout.too_large:
             return too_large(shard, layout)
         if not self.are_in(layout):
             return Problem("unpaired", where, f"has {_dotted(layout.extensions, ' ')}, and needs {self._expected}")
-        return None if self.can_use(layout) else Problem("empty text", where, f"{_dotted(self.target, '/')} is empty")
+        return None if self.can_use(layout) else Problem("empty text", where, f"{_dotted(self.target)} is empty")
 
     def check(self, layouts: Iterable[tuple[str, Layout]], max_fraction: float) -> None:
         """Report the samples that will be left out, and refuse the data if they are too many."""
@@ -61,16 +62,17 @@ class NeededMembers:
                 raise InputError(f"{message}\n{self.cure}, or raise --max-damaged-fraction to leave them out.")
             log.warning(f"{message}\nThey are left out.")
         if blank:
-            log.warning(f"{blank:,} of {total:,} samples have an empty {_dotted(self.target, '/')}, and are left out.")
+            log.warning(f"{blank:,} of {total:,} samples have an empty {_dotted(self.target)}, and are left out.")
 
     @property
     def _expected(self) -> str:
-        return _dotted(self.image, "/") + f" beside {_dotted(self.target, '/')}" * (self.target != self.image)
+        image, target = _dotted(self.image), _dotted(self.target)
+        return image if target == image else f"{image} beside {target}"
 
 
 def too_large(shard: str, layout: Layout) -> Problem:
     return Problem("too large", f"{layout.first_key} in {shard}", f"it has a member over {MAX_MEMBER_BYTES >> 20} MiB")
 
 
-def _dotted(extensions: tuple[str, ...], separator: str) -> str:
+def _dotted(extensions: tuple[str, ...], separator: str = "/") -> str:
     return separator.join(f".{extension}" if extension else "(no extension)" for extension in extensions)

@@ -12,7 +12,7 @@ from braceexpand import braceexpand
 
 from clipmill.errors import InputError, listing
 from clipmill.shards import manifest
-from clipmill.shards.manifest import Manifests
+from clipmill.shards.manifest import ManifestCache
 from clipmill.storage.files import entries_of
 from clipmill.storage.urls import Place, Url, is_url, place_of
 from clipmill.terminal import log
@@ -27,7 +27,7 @@ _AWS_COPY = re.compile(
 
 
 def find_shards(
-    source: str, *, compressed: bool = False, commands: bool = False, manifests: Manifests | None = None
+    source: str, *, compressed: bool = False, commands: bool = False, manifests: ManifestCache | None = None
 ) -> Sequence[str]:
     """Expand braces, globs and folders, in a stable order. Shards named by braces may be missing."""
     if copied := _AWS_COPY.fullmatch(source):
@@ -38,7 +38,7 @@ def find_shards(
                 f"{source} is a command, which only `train` reads. Give a path, or an s3:// or http:// URL."
             )
         return _expand_braces(source)
-    manifests = Manifests() if manifests is None else manifests
+    manifests = ManifestCache() if manifests is None else manifests
     parts = [_expand_part(part, manifests) for part in _expand_braces(source)]
     paths = parts[0] if len(parts) == 1 else list(itertools.chain.from_iterable(parts))
     if not compressed and (example := first_compressed(paths)):
@@ -53,14 +53,10 @@ def is_shard_name(path: str) -> bool:
     return path.lower().endswith((".tar", *_COMPRESSED))
 
 
-def is_folder(place: Place) -> bool:
-    """Asks for a manifest first, since credentials may allow reading and not listing."""
-    return (isinstance(place, Url) and manifest.has_manifest(place)) or place.is_dir()
-
-
 def first_compressed(paths: Sequence[str]) -> str | None:
-    unvouched = () if isinstance(paths, manifest.Paths) else paths
-    return next((path for path in unvouched if path.lower().endswith(_COMPRESSED)), None)
+    if isinstance(paths, manifest.Paths):  # a manifest lists only plain tars
+        return None
+    return next((path for path in paths if path.lower().endswith(_COMPRESSED)), None)
 
 
 def _expand_braces(source: str) -> list[str]:
@@ -78,30 +74,37 @@ def _expand_braces(source: str) -> list[str]:
     return parts
 
 
-def _expand_part(part: str, manifests: Manifests) -> Sequence[str]:
+def _expand_part(part: str, manifests: ManifestCache) -> Sequence[str]:
     if part.startswith(("http://", "https://")):  # which cannot be listed, and where `?` begins a query
         listed = None if is_shard_name(part.partition("?")[0]) else manifests[place_of(part)]
         return listed.paths if listed else [part]
-    if not (is_url(part) and is_shard_name(part)) and is_folder(place_of(part)):
+    if is_url(part):  # the manifest is asked first, since credentials may allow reading and not listing
+        is_folder = not is_shard_name(part) and (manifest.has_manifest(place_of(part)) or place_of(part).is_dir())
+    else:
+        is_folder = place_of(part).is_dir()
+    if is_folder:
         return _shards_below(place_of(part), manifests)
     if not re.search(r"[*?[]", part) or os.path.exists(part):
         return [part]
     if is_url(part):
         fixed = re.split(r"[*?[]", part)[0].rpartition("/")[0]
-        kinds = {str(url): holds for url, holds in Url(fixed).matches(part[len(fixed) + 1 :].rstrip("/"))}
-        matches, folders = sorted(kinds), set(filter(kinds.get, kinds))
+        matches = {str(url): is_folder for url, is_folder in Url(fixed).matches(part[len(fixed) + 1 :].rstrip("/"))}
     else:
-        matches = sorted(glob.glob(part, recursive=True))
-        folders = set(filter(os.path.isdir, matches))
-    found = (_shards_below(place_of(m), manifests) if m in folders else filter(is_shard_name, [m]) for m in matches)
-    return list(dict.fromkeys(itertools.chain.from_iterable(found)))
+        matches = {path: os.path.isdir(path) for path in glob.glob(part, recursive=True)}
+    shards: list[str] = []
+    for path, is_folder in sorted(matches.items()):
+        if is_folder:
+            shards += _shards_below(place_of(path), manifests)
+        elif is_shard_name(path):
+            shards.append(path)
+    return list(dict.fromkeys(shards))
 
 
-def _shards_below(folder: Place, manifests: Manifests, ancestors: frozenset[Place] = frozenset()) -> Sequence[str]:
+def _shards_below(folder: Place, manifests: ManifestCache, ancestors: frozenset[Place] = frozenset()) -> Sequence[str]:
     if folder.resolve() in ancestors:  # a link that points back up
         return []
     stored = manifests[folder]
-    if stored and len(stored.paths) > manifest.VAST:
+    if stored and len(stored.paths) > manifest.MANY_SHARDS:
         return stored.paths
     try:
         entries = entries_of(folder)
@@ -115,8 +118,8 @@ def _shards_below(folder: Place, manifests: Manifests, ancestors: frozenset[Plac
     if ancestors and not stored and "meta.json" in names and (resharded := _by_meta_json(folder, names)):
         return resharded
     shards: list[str] = []
-    for name, has_more, _ in (entry for entry in entries if not entry.name.startswith(".")):
-        if has_more:
+    for name, is_folder, _ in (entry for entry in entries if not entry.name.startswith(".")):
+        if is_folder:
             shards += _shards_below(folder / name, manifests, ancestors | {folder.resolve()})
         elif is_shard_name(name):
             shards.append(str(folder / name))

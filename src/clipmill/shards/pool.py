@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from clipmill.errors import ClipmillError
 from clipmill.parallel import map_in_threads
-from clipmill.shards.census import Census
+from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.index import ShardIndex, build_index, cached_index, stored_indexes
 from clipmill.shards.layouts import Layout
 from clipmill.shards.tar import DamagedTarError, parse_samples
@@ -23,10 +23,10 @@ from clipmill.storage.service import REQUESTS_IN_FLIGHT, ChangedError, Status
 from clipmill.storage.urls import is_url
 
 _MAX_OPEN_INDEXES = 65536
-_SHARDS_A_PIECE = 65536
+_SHARDS_PER_CHUNK = 65536
 
 
-class Stored(NamedTuple):
+class StoredSample(NamedTuple):
     key: str
     members: dict[str, bytes]
     shard: str
@@ -35,18 +35,18 @@ class Stored(NamedTuple):
 class _OpenShard(NamedTuple):
     stored: ShardIndex
     gaps: Sequence[int]  # for each unusable sample, how many usable ones come before it
-    like: Status
+    status: Status
 
 
 class Pool:
     """Numbers, in stored order, the samples whose layout passes `can_use`."""
 
-    def __init__(self, census: Census, can_use: Callable[[Layout], bool], cache: str | None) -> None:
-        self.shards = census.shards
-        self._counts = census.counts(can_use)
+    def __init__(self, catalog: ShardCatalog, can_use: Callable[[Layout], bool], cache: str | None) -> None:
+        self.shards = catalog.shards
+        self._counts = catalog.counts(can_use)
         self.first_numbers = array("q", np.concatenate([[0], self._counts.cumsum()]).tobytes())
         self.is_remote = any(map(is_url, self.shards[:1]))
-        self._census = census
+        self._catalog = catalog
         self._can_use = can_use
         self._cache = cache
         self._open: dict[int, _OpenShard] = {}
@@ -58,13 +58,14 @@ class Pool:
     def fingerprint(self) -> str:
         """Identifies the samples and their order, wherever the shards are kept."""
         digest, filled = hashlib.sha256(), np.flatnonzero(self._counts)
-        for first in range(0, len(filled), _SHARDS_A_PIECE):
-            piece = filled[first : first + _SHARDS_A_PIECE]
-            pairs = zip(self._census.rows["digest"][piece].tolist(), self._counts[piece].tolist(), strict=True)
-            digest.update((" " * bool(first) + " ".join([f"{own.hex()}:{count}" for own, count in pairs])).encode())
+        for first in range(0, len(filled), _SHARDS_PER_CHUNK):
+            piece = filled[first : first + _SHARDS_PER_CHUNK]
+            pairs = zip(self._catalog.rows["digest"][piece].tolist(), self._counts[piece].tolist(), strict=True)
+            text = " ".join([f"{own.hex()}:{count}" for own, count in pairs])
+            digest.update((f" {text}" if first else text).encode())
         return digest.hexdigest()[:16]
 
-    def read(self, numbers: Sequence[int]) -> list[Stored]:
+    def read(self, numbers: Sequence[int]) -> list[StoredSample]:
         """Neighbours are read together, and nothing else is read."""
         groups = [list(group) for _, group in itertools.groupby(sorted(set(numbers)), self._shard_of)]
         found = map_in_threads(self._read_in_one_shard, groups, self._threads(len(groups)))
@@ -84,15 +85,15 @@ class Pool:
     def _threads(self, tasks: int) -> int:
         return min(tasks, REQUESTS_IN_FLIGHT) if self.is_remote else 1
 
-    def _read_in_one_shard(self, numbers: list[int]) -> list[tuple[int, Stored]]:
+    def _read_in_one_shard(self, numbers: list[int]) -> list[tuple[int, StoredSample]]:
         shard = self._shard_of(numbers[0])
         path, places = self.shards[shard], [number - self.first_numbers[shard] for number in numbers]
 
-        def read(*, check_first: bool) -> list[tuple[int, Stored]]:
-            with self._reading(shard, check_first=check_first) as (index, gaps, like):
+        def read(*, check_first: bool) -> list[tuple[int, StoredSample]]:
+            with self._reading(shard, check_first=check_first) as (index, gaps, status):
                 runs = _runs([place + bisect.bisect_right(gaps, place) for place in places])
-                parts = read_ranges(path, index.byte_ranges(runs), like)
-                found = (Stored(*sample, path) for data in parts for sample in parse_samples(data))
+                parts = read_ranges(path, index.byte_ranges(runs), status)
+                found = (StoredSample(*sample, path) for data in parts for sample in parse_samples(data))
                 return list(zip(numbers, found, strict=True))
 
         try:
@@ -111,7 +112,7 @@ class Pool:
         path = self.shards[shard]
         try:
             opened = self._open.get(shard)
-            if not opened or (check_first and opened.like != status_of(path)):
+            if not opened or (check_first and opened.status != status_of(path)):
                 if len(self._open) >= _MAX_OPEN_INDEXES:
                     self._open.clear()
                 opened = self._open[shard] = self._open_shard(shard, check_first)
@@ -124,21 +125,23 @@ class Pool:
             raise ClipmillError(f"{path} has changed since it was indexed. Restore it to continue this job.") from None
 
     def _open_shard(self, shard: int, check_first: bool) -> _OpenShard:
-        path, (like, digest) = self.shards[shard], self._census.expected(shard)
+        path, (status, digest) = self.shards[shard], self._catalog.expected(shard)
         unchecked = () if check_first else stored_indexes(path, self._cache)
         if not (index := next((each for each in unchecked if each.summary.digest == digest), None)):
-            like = status_of(path)
-            index = cached_index(path, self._cache, like) or build_index(path, self._cache)
+            status = status_of(path)
+            index = cached_index(path, self._cache, status) or build_index(path, self._cache)
         if index.summary.digest != digest:
             raise DamagedTarError
         unusable = index.places_of([n for n, layout in enumerate(index.summary.layouts) if not self._can_use(layout)])
-        return _OpenShard(index, array("I", (place - before for before, place in enumerate(unusable))), like)
+        return _OpenShard(index, array("I", (place - before for before, place in enumerate(unusable))), status)
 
 
 def _runs(ascending: list[int]) -> list[tuple[int, int]]:
-    """Join neighbours into (first, last + 1)."""
+    """Join consecutive numbers into (first, last + 1)."""
     runs: list[tuple[int, int]] = []
     for number in ascending:
-        first = runs.pop()[0] if runs and runs[-1][1] == number else number
-        runs.append((first, number + 1))
+        if runs and runs[-1][1] == number:
+            runs[-1] = runs[-1][0], number + 1
+        else:
+            runs.append((number, number + 1))
     return runs

@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import xxhash
@@ -24,6 +24,7 @@ CHUNK = 1 << 20
 _TEXT = bytes(range(32, 127)) + b"\t\r\n"
 
 Uids = NDArray[np.bytes_]
+T = TypeVar("T", bound=np.generic)
 
 
 def read_subset(path: str) -> Iterator[Uids]:
@@ -69,12 +70,12 @@ def to_hex(uids: Uids) -> list[str]:
     return [digits[start : start + 32] for start in range(0, len(digits), 32)]
 
 
-def chunks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+def chunks(array: NDArray[T]) -> Iterator[NDArray[T]]:
     return (array[start : start + CHUNK] for start in range(0, len(array), CHUNK))
 
 
-def spool(parts: Iterable[NDArray[Any]], dtype: Any, scratch: Path) -> NDArray[Any]:
-    """Concatenate on disk."""
+def concatenate_on_disk(parts: Iterable[NDArray[np.generic]], dtype: np.dtype[T], scratch: Path) -> NDArray[T]:
+    """The result is memory-mapped from a file without a name."""
     with tempfile.TemporaryFile(dir=scratch) as file:
         file.writelines(np.asarray(part, dtype).tobytes() for part in parts)
         file.flush()
@@ -82,7 +83,7 @@ def spool(parts: Iterable[NDArray[Any]], dtype: Any, scratch: Path) -> NDArray[A
 
 
 def sorted_uids(parts: Iterable[Uids], scratch: Path) -> Uids:
-    uids = spool(parts, UID, scratch)
+    uids = concatenate_on_disk(parts, UID, scratch)
     if any((a > b).any() for a, b in zip(chunks(uids[:-1]), chunks(uids[1:]), strict=True)):
         uids.sort()
     return uids
@@ -95,7 +96,9 @@ class SubsetMatcher:
         self.uids = sorted_uids(read_subset(path), scratch)
         if not len(self.uids):
             raise InputError(f"The subset {path} is empty.")
-        self._found = spool((np.zeros(len(chunk)) for chunk in chunks(self.uids)), np.bool_, scratch)
+        self._found = concatenate_on_disk(
+            (np.zeros(len(chunk)) for chunk in chunks(self.uids)), np.dtype(bool), scratch
+        )
 
     def copies(self, entries: NDArray[np.void]) -> NDArray[np.int64]:
         """How often each entry is wanted. Of several samples with one uid, only the first is."""
@@ -121,7 +124,7 @@ class SubsetMatcher:
         return count
 
 
-def _map_subset(path: str) -> NDArray[Any]:
+def _map_subset(path: str) -> np.ndarray:
     cure = "A subset is a .npy file of dtype u8,u8, as `clipmill filter` writes."
     try:
         with on_disk(path) as local, open(local, "rb") as file:

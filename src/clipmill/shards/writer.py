@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 import tarfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import xxhash
@@ -31,14 +31,18 @@ def write_shards(folder: Path, samples: Iterable[Sample], shard_size: int, name:
     """Write the shards and then `sizes.json`; return each shard's count."""
     folder.mkdir(parents=True, exist_ok=True)
     sizes: dict[str, int] = {}
-    remaining = iter(samples)
-    for first in remaining:
-        shard = folder / name.format(len(sizes))
-        sizes[shard.name] = write_shard(
-            shard, itertools.chain([first], itertools.islice(remaining, shard_size - 1))
-        ).samples
+    for number, group in enumerate(split_into_shards(samples, shard_size)):
+        shard = folder / name.format(number)
+        sizes[shard.name] = write_shard(shard, group).samples
     publish_text(folder / "sizes.json", json.dumps(sizes, indent=1))
     return sizes
+
+
+def split_into_shards(samples: Iterable[Sample], shard_size: int) -> Iterator[Iterator[Sample]]:
+    """Lazy groups, so that no shard is held in memory. Use each one up before asking for the next."""
+    remaining = iter(samples)
+    for first in remaining:
+        yield itertools.chain([first], itertools.islice(remaining, shard_size - 1))
 
 
 def write_classification_set(
@@ -88,11 +92,5 @@ def _header(name: str, size: int) -> bytes:
     # `tarfile` would take most of the time of copying a sample. These are the bytes that it would give.
     encoded, digits = name.encode(), b"%011o" % size
     checksum = _TEMPLATE_SUM + sum(encoded) + sum(digits)
-    return b"%s%s%s%s%06o%s" % (
-        encoded.ljust(100, b"\0"),
-        _TEMPLATE[100:124],
-        digits,
-        _TEMPLATE[135:148],
-        checksum,
-        _TEMPLATE[154:],
-    )
+    before_checksum = encoded.ljust(100, b"\0") + _TEMPLATE[100:124] + digits + _TEMPLATE[135:148]
+    return before_checksum + b"%06o" % checksum + _TEMPLATE[154:]

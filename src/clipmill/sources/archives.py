@@ -1,6 +1,5 @@
 """The files in a folder, or in tars that were made by hand, by name."""
 
-import collections
 import lzma
 import os
 import tarfile
@@ -30,7 +29,8 @@ def files_in_folder(folder: Place, ancestors: frozenset[Place] = frozenset()) ->
         return
     for name, is_folder, status in entries_of(folder):
         if is_folder and is_content(name):
-            yield from ((f"{name}/{inner}", blob) for inner, blob in files_in_folder(folder / name, ancestors | {real}))
+            for inner, blob in files_in_folder(folder / name, ancestors | {real}):
+                yield f"{name}/{inner}", blob
         elif is_content(name):
             path = os.path.join(str(folder), name)
             yield name, Blob(path, 0, status.size) if status else blob_on_disk(path)
@@ -56,8 +56,9 @@ def files_in_tar(path: str, listing: FileList) -> Iterator[tuple[str, Blob | Non
 def _members(path: str, listing: FileList) -> Iterator[tuple[str, Blob | None]]:
     is_plain = path.lower().endswith(".tar")
     if is_plain:
-        with place_of(path).open("rb") as file:  # `tarfile` would take most damage for the end
-            collections.deque(read_files(reader_of(file), status_of(path).size), maxlen=0)
+        with place_of(path).open("rb") as file:
+            for _ in read_files(reader_of(file), status_of(path).size):
+                pass  # this raises at damage, most of which `tarfile` would take for the end
     elif path.lower().endswith(".zst"):
         raise InputError(f"{path} is compressed with zstd, which clipmill does not read. Decompress it.")
     blobs: dict[str, Blob] = {}

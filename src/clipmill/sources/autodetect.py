@@ -8,20 +8,20 @@ from dataclasses import dataclass
 from clipmill.errors import InputError, Problem
 from clipmill.options.common import DataOptions, ReadOptions
 from clipmill.options.import_paths import DATASET
-from clipmill.shards.census import Census
-from clipmill.shards.manifest import Manifests, has_manifest
+from clipmill.shards.catalog import ShardCatalog
+from clipmill.shards.manifest import ManifestCache, has_manifest
 from clipmill.shards.members import NeededMembers, split_extensions
 from clipmill.shards.patterns import PIPE, find_shards, first_compressed, is_shard_name
 from clipmill.sources.archives import files_in_folder, files_in_tar, is_packed
 from clipmill.sources.captions import Captions
 from clipmill.sources.file_list import FileList, is_image_name
+from clipmill.sources.image_folders import list_images
 from clipmill.sources.imported import ImportedSource
 from clipmill.sources.records import Head, Source, Team
-from clipmill.sources.selection import select_subset
 from clipmill.sources.stream import Stream, open_stream_source
+from clipmill.sources.subset_source import select_subset
 from clipmill.sources.tables import READERS, list_table
 from clipmill.sources.tars import TarSource, open_tars
-from clipmill.sources.trees import list_tree
 from clipmill.storage.urls import Place, is_url, place_of
 from clipmill.terminal import log
 
@@ -43,7 +43,7 @@ class OpenedParts:
 
 
 def holds_shards(name: str) -> bool:
-    """As opposed to a table, or a folder of pictures."""
+    """As opposed to a table, or a folder of images."""
     if name.startswith(DATASET):
         raise InputError(f"{name} is an imported data set, which gives only pairs to train or validate on. Give files.")
     place = place_of(name)
@@ -60,19 +60,21 @@ def holds_shards(name: str) -> bool:
         if is_table:
             raise InputError(f"There is no table at {name}.")
         return True
-    # A picture folder may hold the archive that it came in, and a folder of shards a stray picture.
-    tars = pictures = evidence = 0
-    for file, _ in () if is_packed(place) else files_in_folder(place):
+    if is_packed(place):
+        return True
+    # An image folder may hold the archive that it came in, and a folder of shards a stray image.
+    tars = images = evidence = 0
+    for file, _ in files_in_folder(place):
         tars += is_shard_name(file)
-        pictures += is_image_name(file)
+        images += is_image_name(file)
         evidence += is_image_name(file) and ("/" in file or (place / f"{os.path.splitext(file)[0]}.txt").is_file())
         if abs(tars - evidence) > _ENOUGH_TO_TELL:
             break
-    return not pictures or (tars > 0 and evidence <= tars)
+    return not images or (tars > 0 and evidence <= tars)
 
 
 def table_at(place: Place) -> Place | None:
-    """The file itself, or the table that describes a folder's pictures."""
+    """The file itself, or the table that describes a folder's images."""
     return next((path for path in (place, *(place / name for name in _METADATA_NAMES)) if path.is_file()), None)
 
 
@@ -84,7 +86,7 @@ def open_file_list(
     needs_text: bool = True,
     names_are_prompts: bool = True,
 ) -> FileList:
-    """List a table, a folder of pictures, or tars as loose files, however their members are named and ordered."""
+    """List a table, a folder of images, or tars as loose files, however their members are named and ordered."""
     for template in options.caption_template:
         if "{c}" not in template and "{}" not in template:
             raise InputError(f"The template {template!r} has no {{c}} for the class name. Try 'a photo of a {{c}}'.")
@@ -98,11 +100,11 @@ def open_file_list(
             root = os.path.dirname(root)
         folders = {tar: tar.removeprefix(root).lstrip("/") for tar in tars}
         files = ((os.path.join(folders[tar], file), blob) for tar in tars for file, blob in files_in_tar(tar, listing))
-        list_tree(files, root, listing, options)
+        list_images(files, root, listing, options)
     elif table := table_at(place):
         list_table(table, listing, options)
     else:
-        list_tree(files_in_folder(place), name, listing, options)
+        list_images(files_in_folder(place), name, listing, options)
     listing.finish()
     _check_class_names(listing, names_are_prompts)
     return listing
@@ -117,14 +119,11 @@ def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = 
     sources: list[Source] = [*parts]
     if options.subset:
         sources = [*select_subset(sources, options.subset, options.index_cache, team)]
-    if options.max_train_samples and any(isinstance(part, Stream) for part in parts):
+    streams, total = [part for part in parts if isinstance(part, Stream)], sum(map(len, sources))
+    if options.max_train_samples and streams:
         raise InputError("--max-train-samples cannot cut shards that are read in sequence. Name fewer of them.")
-    if options.max_train_samples:
-        total = sum(map(len, sources))
-        sources = (
-            [Head(part, -(-len(part) * options.max_train_samples // total)) for part in sources] if total else sources
-        )
-    streams = [part for part in parts if isinstance(part, Stream)]
+    if options.max_train_samples and total:
+        sources = [Head(part, -(-len(part) * options.max_train_samples // total)) for part in sources]
     shard_count = sum(len(part.pool.shards) for part in tars) + sum(len(stream.shards) for stream in streams)
     return OpenedParts(sources, shard_count, left_out, any(part.pool.is_remote for part in tars), streams)
 
@@ -140,19 +139,19 @@ def _check_class_names(listing: FileList, are_prompts: bool) -> None:
 
 
 def open_pictures(name: str, options: ReadOptions, team: Team) -> Part:
-    """Any source, whether or not its pictures have captions."""
+    """Any source, whether or not its images have captions."""
     extensions = split_extensions(options.image_key)
     return _open_part(name, options, team, NeededMembers(extensions, extensions, "Name theirs with --image-key"))
 
 
-def _open_part(name: str, options: ReadOptions, team: Team, pictures_alone: NeededMembers | None = None) -> Part:
+def _open_part(name: str, options: ReadOptions, team: Team, images_alone: NeededMembers | None = None) -> Part:
     if name.startswith(DATASET):
         return ImportedSource(name, options.train_data_args, "--train-data")
     if not team.on_main(lambda: holds_shards(name)):
-        listing = open_file_list(name, options, needs_text=not pictures_alone)
+        listing = open_file_list(name, options, needs_text=not images_alone)
         listing.check(options.max_damaged_fraction)
         return listing
-    return open_shards(name, pictures_alone or Captions.from_options(options).members, options, team)
+    return open_shards(name, images_alone or Captions.from_options(options).members, options, team)
 
 
 def open_shards(name: str, needed: NeededMembers, options: ReadOptions, team: Team) -> TarSource | Stream:
@@ -170,15 +169,14 @@ def open_shards(name: str, needed: NeededMembers, options: ReadOptions, team: Te
     )
 
 
-def _find(name: str, stream: bool) -> Census | list[str]:
+def _find(name: str, stream: bool) -> ShardCatalog | list[str]:
     """A plain list for shards that are to be read in sequence."""
-    shards = find_shards(name, compressed=True, commands=True, manifests=(manifests := Manifests()))
+    shards = find_shards(name, compressed=True, commands=True, manifests=(manifests := ManifestCache()))
     if stream or shards[0].startswith(PIPE):
         return list(shards)
     if compressed := first_compressed(shards):
         if any(shard.lower().endswith(".tar") for shard in shards):
-            raise InputError(
-                f"{compressed} lies among plain tars. Move it away, or pass --stream to read them all in sequence."
-            )
+            cure = "Move it away, or pass --stream to read them all in sequence."
+            raise InputError(f"{compressed} lies among plain tars. {cure}")
         return list(shards)
-    return Census.from_manifests(shards, manifests)
+    return ShardCatalog.from_manifests(shards, manifests)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from clipmill.errors import InputError
 from clipmill.options.common import TaskOptions
 from clipmill.options.import_paths import DATASET
-from clipmill.shards.census import Census
-from clipmill.shards.manifest import Manifests
+from clipmill.shards.catalog import ShardCatalog
+from clipmill.shards.manifest import ManifestCache
 from clipmill.shards.patterns import PIPE, find_shards, first_compressed
 from clipmill.sources.autodetect import holds_shards, open_file_list
 from clipmill.sources.captions import Captions
@@ -51,13 +51,13 @@ def _has_benchmark_layout(name: str) -> bool:
 def _open_part(name: str, has_layout: bool, captions: Captions, options: TaskOptions, team: Team) -> Source:
     if name.startswith(DATASET):
         return ImportedSource(name, options.val_data_args, "--val-data")
-    census = team.on_main(lambda: _find_tars(name, has_layout))
-    if census is None:
+    catalog = team.on_main(lambda: _find_tars(name, has_layout))
+    if catalog is None:
         listing = open_file_list(name, options)
         listing.check(options.max_damaged_fraction)
         return listing
     return open_tars(
-        census,
+        catalog,
         captions.members,
         team,
         cache=options.index_cache,
@@ -66,16 +66,16 @@ def _open_part(name: str, has_layout: bool, captions: Captions, options: TaskOpt
     )
 
 
-def _find_tars(name: str, has_layout: bool) -> Census | None:
+def _find_tars(name: str, has_layout: bool) -> ShardCatalog | None:
     """None for what is listed instead: tables, folders and compressed tars."""
     if has_layout:
-        return Census.from_manifests(shards_to_score(place_of(name)), Manifests())
+        return ShardCatalog.from_manifests(shards_to_score(place_of(name)))
     if not holds_shards(name):
         return None
-    shards = find_shards(name, compressed=True, commands=True, manifests=(manifests := Manifests()))
+    shards = find_shards(name, compressed=True, commands=True, manifests=(manifests := ManifestCache()))
     if shards[0].startswith(PIPE):
         raise InputError(
             f"{name} is a stream, and evaluation reads by position so that each sample counts once. "
             "Give the shards' path or URL, or copy them to disk."
         )
-    return None if first_compressed(shards) else Census.from_manifests(shards, manifests)
+    return None if first_compressed(shards) else ShardCatalog.from_manifests(shards, manifests)

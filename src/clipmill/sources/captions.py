@@ -27,9 +27,8 @@ class Captions:
     @classmethod
     def from_options(cls, options: DataOptions) -> Self:
         fields = tuple(filter(None, map(str.strip, (options.json_text_key or "").split(";"))))
-        members = NeededMembers(
-            split_extensions(options.image_key), split_extensions("json" if fields else options.text_key)
-        )
+        text_key = "json" if fields else options.text_key
+        members = NeededMembers(split_extensions(options.image_key), split_extensions(text_key))
         return cls(members, fields, options.json_text_key_probs or (), options.caption_per_line)
 
     def choose(self, record: Record, seed: int) -> str:
@@ -63,7 +62,7 @@ class Captions:
         return captions
 
     def _from_json(self, record: Record, seed: int) -> list[str]:
-        fields = json_fields(record.members, parse_int=str, parse_float=str)  # a caption 1.50 stays as it is
+        fields = json_fields(record.members, numbers_as_text=True)  # a caption 1.50 stays as it is
         filled = {name: captions for name in self.json_fields if (captions := non_empty_texts(fields.get(name)))}
         if not filled:
             wanted, present = ";".join(self.json_fields), ", ".join(list(fields)[:20])
@@ -74,9 +73,11 @@ class Captions:
         return random.Random(derive_seed(seed, "field")).choices(choices, weights)[0] if any(weights) else choices[0]
 
 
-def json_fields(members: Mapping[str, bytes], **parsers: Any) -> dict[str, Any]:
+def json_fields(members: Mapping[str, bytes], *, numbers_as_text: bool = False) -> dict[str, Any]:
+    number = str if numbers_as_text else None
     try:
-        fields = json.loads(decode_caption(members.get("json", b"{}")), strict=False, **parsers)
+        text = decode_caption(members.get("json", b"{}"))
+        fields = json.loads(text, strict=False, parse_int=number, parse_float=number)
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):
@@ -84,7 +85,7 @@ def json_fields(members: Mapping[str, bytes], **parsers: Any) -> dict[str, Any]:
     return fields
 
 
-def non_empty_texts(value: Any) -> list[str]:
+def non_empty_texts(value: object) -> list[str]:
     items = value if isinstance(value, list) else [value]
     # JSON can spell half of a surrogate pair, which tokenizers cannot encode.
     return [item.strip().encode(errors="replace").decode() for item in items if isinstance(item, str) and item.strip()]

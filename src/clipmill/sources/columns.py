@@ -46,8 +46,10 @@ class ColumnChooser:
         given = {"image": options.csv_img_key, "caption": options.csv_caption_key, "label": options.csv_label_key}[role]
         if given in names:
             return [name for name in names if name == given]
-        tiers = [(plain(given),)] if given else [USUAL_NAMES[role], _RARER_NAMES[role]]
-        return next(filter(None, ([name for name in names if plain(name) in tier] for tier in tiers)), [])
+        if given:
+            return [name for name in names if plain(name) == plain(given)]
+        usual = [name for name in names if plain(name) in USUAL_NAMES[role]]
+        return usual or [name for name in names if plain(name) in _RARER_NAMES[role]]
 
     def is_header(self, names: list[str]) -> bool:
         has_text = self.candidates("caption", names) or self.candidates("label", names)
@@ -61,9 +63,8 @@ class ColumnChooser:
         for role in roles:
             if len(found[role]) != 1:
                 what = f"{' and '.join(map(repr, found[role]))} could each be" if found[role] else "no column is"
-                hint = " (or give --caption-template, to describe the labels)" * bool(
-                    role == "caption" and found["label"]
-                )
+                has_labels = role == "caption" and found["label"]
+                hint = " (or give --caption-template, to describe the labels)" if has_labels else ""
                 raise InputError(
                     f"In {table}, {what} the {role}. Name it with {_FLAGS[role]}{hint}.\n"
                     f"The columns found: {', '.join(repr(name[:40]) for name in names[:30]) or 'none'}"

@@ -28,12 +28,12 @@ def read_delimited(path: Place, chooser: ColumnChooser) -> tuple[Columns, Iterat
     # A spreadsheet's unnamed columns hold row numbers, or nothing.
     names = [name or f"column_{number}" for number, name in enumerate(header, start=1)]
     columns = chooser.choose(names, str(path))
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise InputError(f"{path} has two columns named {repeated!r}. Rename one.")
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
 
     def rows() -> Iterator[Row]:
         rows_end_in_separator = None
-        for line, cells in _records(itertools.chain(opening[first_line:], lines), separator, first_line):
+        for line, cells in _split_rows(itertools.chain(opening[first_line:], lines), separator, first_line):
             where, filled = f"{path}, line {line}", _without_empty_end(cells)
             if not filled or (plain(cells[0]) == plain(header[0]) and is_header(filled)):
                 continue
@@ -65,26 +65,22 @@ def _find_header(opening: list[str], chooser: ColumnChooser, path: Place) -> tup
         (separator, [cell.strip() for cell in cells], number)
         for number, line in enumerate(opening, start=1)
         for separator in separators
-        for _, cells in _records(iter([line]), separator, 0)
+        for _, cells in _split_rows(iter([line]), separator, 0)
     ]
     for separator, cells, number in guesses:
         if chooser.is_header(cells):
             return separator, cells, number
         if len(cells) > 1 and any(map(is_image_name, cells)):  # the rows have begun
-            above = [
-                guess
-                for guess in guesses
-                if guess[0] == separator and guess[2] < number and sum(map(bool, guess[1])) > 1
-            ]
-            if above:
-                return above[-1]
+            for its_separator, above, its_number in reversed(guesses):
+                if its_separator == separator and its_number < number and sum(map(bool, above)) > 1:
+                    return separator, above, its_number
             if len(cells) == 2 and is_image_name(cells[0]) and not chooser.options.csv_img_key:
                 return separator, ["image", "label" if chooser.needs_labels else "caption"], number - 1
             return separator, cells, number
     return max(guesses, key=lambda guess: (min(2, sum(map(bool, guess[1]))), -guess[2]), default=(",", [], 0))
 
 
-def _records(lines: Iterator[str], separator: str, line_number: int) -> Iterator[tuple[int, list[str]]]:
+def _split_rows(lines: Iterator[str], separator: str, line_number: int) -> Iterator[tuple[int, list[str]]]:
     """Each record's first line and its cells.
 
     Many files have captions that begin with a quote and are not quoted fields. A CSV reader would take the rows
@@ -98,13 +94,14 @@ def _records(lines: Iterator[str], separator: str, line_number: int) -> Iterator
 
     def take() -> str | None:
         line = returned.popleft() if returned else next(lines, None)
-        taken.extend([] if line is None else [line])
+        if line is not None:
+            taken.append(line)
         return line
 
     def quoted_cells(first: str) -> list[str] | None:
         def following() -> Iterator[str]:
             yield first
-            # The picture's name may follow the field's closing quote, but no row starts inside a field.
+            # The image's name may follow the field's closing quote, but no row starts inside a field.
             while (line := take()) is not None and not like_a_row.search(line.replace('""', "").partition('"')[0]):
                 yield line
 
@@ -114,11 +111,11 @@ def _records(lines: Iterator[str], separator: str, line_number: int) -> Iterator
             return None
 
     while (line := take()) is not None:
-        cells = quoted_cells(line) if '"' in line and opens_a_field.search(line) else None
-        if (
-            cells is None and len(taken) == 1 and '" ' in line and opens_a_field.search(line)
-        ):  # perhaps spaces after a closing quote
-            cells = quoted_cells(re.sub(rf'" +(?={mark}|\r?$)', '"', line))
+        cells = None
+        if '"' in line and opens_a_field.search(line):
+            cells = quoted_cells(line)
+            if cells is None and len(taken) == 1 and '" ' in line:  # perhaps spaces after a closing quote
+                cells = quoted_cells(re.sub(rf'" +(?={mark}|\r?$)', '"', line))
         if cells is None:
             returned.extendleft(reversed(taken[1:]))
             del taken[1:]

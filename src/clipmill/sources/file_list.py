@@ -1,4 +1,4 @@
-"""Pictures in files of their own, with what a table or a folder says about them, as a source."""
+"""Images in files of their own, with what a table or a folder says about them, as a source."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ import stat
 import tempfile
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from clipmill.errors import ClipmillError, InputError, Problem, listing
 from clipmill.parallel import map_in_threads
@@ -41,6 +41,15 @@ class Blob(NamedTuple):
             raise ClipmillError(f"Cannot read {self.path}: {error.strerror}.") from None
 
 
+class _Row(NamedTuple):
+    key: str
+    caption: str | None
+    label: str
+    fields: str  # as JSON
+    where: str
+    image: Blob
+
+
 def blob_on_disk(path: str) -> Blob | None:
     try:
         status = os.stat(path)
@@ -55,7 +64,7 @@ class FileList:
     def __init__(self, origin: str, *, needs_labels: bool, needs_text: bool = True, templates: Sequence[str] = ()):
         self.origin = origin
         self.needs_labels = needs_labels  # for evaluation; otherwise each sample needs a caption
-        self.needs_text = needs_text  # without it, a picture is enough
+        self.needs_text = needs_text  # without it, an image is enough
         self.templates = [template.replace("{}", "{c}") for template in templates]
         self.problems: list[Problem] = []
         self.class_names: list[str] = []
@@ -71,19 +80,28 @@ class FileList:
         return len(self._ends) - 1
 
     def add(
-        self, where: str, name: str, image: Blob, captions: Iterable[str], label: str | None, extras: Mapping[str, Any]
+        self,
+        where: str,
+        name: str,
+        image: Blob,
+        captions: Iterable[str],
+        label: str | None,
+        extras: Mapping[str, object],
     ) -> None:
-        """Add a sample, or note why not. `name` is the picture's own, from which the key is made."""
+        """Add a sample, or note why not. `name` is the image's own, from which the key is made."""
         texts = [text.replace("\r\n", "\n").replace("\r", "\n").strip() for text in captions if text.strip()]
         if not texts and label:
             texts = [template.replace("{c}", label) for template in self.templates]
         if reason := self._objection(image, texts, label):
             self.reject(where, reason)
             return
-        fields = {"source_path": name, **_as_json(extras), **({"captions": texts} if len(texts) > 1 else {})}
-        content = [self._unique_key(name), texts[0] if texts else None, label, json.dumps(fields)]
-        self._digest.update(json.dumps([*content[1:3], texts, image.size]).encode())
-        self._rows += json.dumps([*content, where, image]).encode()
+        fields = {"source_path": name, **extras}
+        if len(texts) > 1:
+            fields["captions"] = texts
+        caption = texts[0] if texts else None
+        self._digest.update(json.dumps([caption, label, texts, image.size]).encode())
+        row = _Row(self._unique_key(name), caption, label or "", json.dumps(_as_json(fields)), where, image)
+        self._rows += json.dumps(row).encode()
         self._ends.append(len(self._rows))
         if label:
             self._labels[label] = 0
@@ -107,38 +125,38 @@ class FileList:
 
     @property
     def checksum(self) -> str:
-        """Unlike the fingerprint, this also covers the extra fields, and notices a picture that was edited."""
+        """Unlike the fingerprint, this also covers the extra fields, and notices an image that was edited."""
         spool = self._spool.name if self._spool else ""
         digest = hashlib.sha256((self.fingerprint + (spool and checksum_of(spool))).encode())
         paths = set()
-        for *_, fields, _, (path, _, _) in map(self._row, range(len(self))):
-            digest.update(fields.encode())
-            paths.add(path)
+        for row in map(self._row, range(len(self))):
+            digest.update(row.fields.encode())
+            paths.add(row.image.path)
         digest.update(repr(statuses_of(sorted(paths - {spool}))).encode())
         return digest.hexdigest()
 
     def labels(self) -> list[str]:
-        return [self._row(number)[2] for number in range(len(self))]
+        return [self._row(number).label for number in range(len(self))]
 
     def check(self, max_fraction: float) -> None:
         """Report what is left out, and refuse the source if that is too much."""
-        lost = [problem.describe() for problem in self.problems if problem.kind != STRAY]
+        lost = [problem for problem in self.problems if problem.kind != STRAY]
         message = f"{len(lost):,} of {len(lost) + len(self):,} samples in {self.origin} are unusable:{listing(lost, 5)}"
         if not len(self):
             raise InputError(message if lost else f"There are no samples in {self.origin}.")
         if len(lost) > max_fraction * (len(lost) + len(self)):
-            more = "`clipmill inspect` lists more. " * self.needs_text
+            more = "`clipmill inspect` lists more. " if self.needs_text else ""
             raise InputError(f"{message}\n{more}Raise --max-damaged-fraction to go on without them.")
         if lost:
             log.warning(message)
-        if strays := [problem.describe() for problem in self.problems if problem.kind == STRAY]:
+        if strays := [problem for problem in self.problems if problem.kind == STRAY]:
             log.warning(f"{len(strays):,} file(s) in {self.origin} are not used:{listing(strays, 3)}")
 
     def read(self, numbers: Sequence[int]) -> list[Record]:
         records = []
         rows = list(map(self._row, numbers))
-        threads = REQUESTS_IN_FLIGHT if any(is_url(row[-1][0]) for row in rows) else 1
-        images = map_in_threads(Blob.read, [Blob(*row[-1]) for row in rows], threads)
+        threads = REQUESTS_IN_FLIGHT if any(is_url(row.image.path) for row in rows) else 1
+        images = map_in_threads(Blob.read, [row.image for row in rows], threads)
         for (key, caption, label, fields, where, _), image in zip(rows, images, strict=True):
             members = {"txt": caption.encode(errors="replace")} if caption else {}
             members["json"] = fields.encode()
@@ -147,11 +165,12 @@ class FileList:
             records.append(Record(key, where, image, members))
         return records
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_spool": None, "_digest": None, "problems": []}  # for workers that are not forked
 
-    def _row(self, number: int) -> list[Any]:
-        return json.loads(self._rows[self._ends[number] : self._ends[number + 1]])
+    def _row(self, number: int) -> _Row:
+        key, caption, label, fields, where, image = json.loads(self._rows[self._ends[number] : self._ends[number + 1]])
+        return _Row(key, caption, label, fields, where, Blob(*image))
 
     def _objection(self, image: Blob, texts: list[str], label: str | None) -> str | None:
         if self.needs_text and not (label if self.needs_labels else texts):
@@ -177,7 +196,7 @@ def is_image_name(name: str) -> bool:
     return "." in name and name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     if isinstance(value, Mapping):
         return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Pictures that are named one by one, or by their folders."""
+"""Images that are named one by one, or by their folders."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from clipmill.storage.urls import place_of
 
 
 def find_pictures(names: Sequence[str]) -> list[str]:
-    """In the given order, with each folder's pictures in the order of their names."""
+    """In the given order, with each folder's images in the order of their names."""
     found: list[str] = []
     for name in names:
         if (place := place_of(name)).is_dir():

@@ -5,7 +5,7 @@ import io
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol, cast, runtime_checkable
 
 from PIL import Image
 
@@ -20,21 +20,22 @@ Picture = bytes | str | os.PathLike[str] | Image.Image
 _ITEMS_IN_THE_FINGERPRINT = 16
 
 
+@runtime_checkable
 class Dataset(Protocol):
-    """Pictures with captions, by number. For exact resuming, an item must be the same whenever it is read."""
+    """Images with captions, by number. For exact resuming, an item must be the same whenever it is read."""
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, number: int, /) -> tuple[Picture, str | Sequence[str]]:
-        """An encoded picture, its file or Pillow's image; and one caption or several."""
+        """An encoded image, its file or Pillow's image; and one caption or several."""
 
 
 class ImportedSource:
-    def __init__(self, name: str, parameters: Mapping[str, Any], flag: str) -> None:
+    def __init__(self, name: str, parameters: Mapping[str, object], flag: str) -> None:
         path = name.removeprefix(DATASET)
         self._name = name
         self._dataset: Dataset = create(import_object(path, flag), (), parameters, flag, path)
-        if not all(hasattr(self._dataset, method) for method in ("__len__", "__getitem__")):
+        if not isinstance(self._dataset, Dataset):
             raise InputError(f"{flag} {name} must give an object with __len__ and __getitem__.")
         with outside_code(name):
             self._count = len(self._dataset)
@@ -52,19 +53,23 @@ class ImportedSource:
     def _record(self, number: int) -> Record:
         with outside_code(f"Item {number} of {self._name}"):
             item = self._dataset[number]
-        picture, texts = item if isinstance(item, tuple | list) and len(item) == 2 else (None, None)
+        parts: Sequence[object] = item if isinstance(item, tuple | list) else [item]
+        picture, texts = parts if len(parts) == 2 else (None, None)
         texts = [texts] if isinstance(texts, str) else texts
-        are_texts = isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)
-        if not are_texts or not isinstance(picture, bytes | str | os.PathLike | Image.Image):
-            kinds = ", ".join(type(part).__name__ for part in (item[:4] if isinstance(item, tuple | list) else [item]))
+        is_image = isinstance(picture, bytes | str | os.PathLike | Image.Image)
+        if not (is_image and isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
+            kinds = ", ".join(type(part).__name__ for part in parts[:4])
             raise InputError(
                 f"Item {number} of {self._name} is ({kinds}). It must be a picture (bytes, a path or Pillow's image) "
                 "and a caption or a list of them."
             )
-        captions = non_empty_texts(list(texts or ()))
-        members = {"txt": "".join(captions[:1]).encode(), "json": json.dumps({"captions": captions}).encode()}
+        captions = non_empty_texts(list(texts))
+        members = {
+            "txt": captions[0].encode() if captions else b"",
+            "json": json.dumps({"captions": captions}).encode(),
+        }
         with outside_code(f"The picture of item {number} of {self._name}"):
-            return Record(str(number), self._name, _encoded(picture), members)
+            return Record(str(number), self._name, _encoded(cast(Picture, picture)), members)
 
 
 def _encoded(picture: Picture) -> bytes:
@@ -72,7 +77,7 @@ def _encoded(picture: Picture) -> bytes:
         return picture
     if isinstance(picture, Image.Image):
         encoded = io.BytesIO()
-        with contextlib.suppress(OSError):  # Pillow decodes only now, and an empty picture counts as damaged
+        with contextlib.suppress(OSError):  # Pillow decodes only now, and an empty image counts as damaged
             visible_rgb(picture).save(encoded, "PPM")  # no compression, so next to no work
         return encoded.getvalue()
     with open(picture, "rb") as file:

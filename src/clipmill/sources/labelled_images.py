@@ -9,8 +9,7 @@ import numpy as np
 
 from clipmill.errors import InputError
 from clipmill.options.common import ReadOptions
-from clipmill.shards.census import Census
-from clipmill.shards.manifest import Manifests
+from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.members import NeededMembers
 from clipmill.shards.patterns import find_shards
 from clipmill.sources.autodetect import holds_shards, open_file_list
@@ -86,7 +85,7 @@ def open_labelled(
     member = member or ("npy" if kind == "multilabel" else "cls")
     needed = NeededMembers(IMAGE_EXTENSIONS, (member,), cure=f"Each image needs its label in a .{member} member")
     shards = shards_to_score(root) if root.is_dir() else find_shards(path)
-    source = open_tars(Census.from_manifests(shards, Manifests()), needed, team, cache=options.index_cache)
+    source = open_tars(ShardCatalog.from_manifests(shards), needed, team, cache=options.index_cache)
     templates = list(filter(None, read_lines(root / "zeroshot_classification_templates.txt")))
     return LabelledImages(root.name, source, class_names, templates, is_multilabel=kind == "multilabel")
 

@@ -1,4 +1,4 @@
-"""Finding the picture that a table's cell names, though the table was made elsewhere."""
+"""Finding the image that a table's cell names, though the table was made elsewhere."""
 
 import os
 import re
@@ -31,14 +31,14 @@ class Locator:
             for root in self._roots:
                 if blob := self._blob_at(os.path.join(root, os.path.expanduser(name))):
                     # One root serves the whole table, or a namesake under another could stand in.
-                    self._roots = [root] if not os.path.isabs(os.path.expanduser(name)) else self._roots
+                    if not os.path.isabs(os.path.expanduser(name)):
+                        self._roots = [root]
                     return blob
             parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
             if blob := self._find_moved(parts) if re.match(r"\w:|[/\\]", name) else self._find(parts):
                 return blob
-        raise DamagedSampleError(
-            f"there is no file {cell[:200]} under {self._roots[0]}; {self._root_flag} says where to look"
-        )
+        cure = f"{self._root_flag} says where to look"
+        raise DamagedSampleError(f"there is no file {cell[:200]} under {self._roots[0]}; {cure}")
 
     def _find_moved(self, parts: list[str]) -> Blob | None:
         """An absolute path of another machine. All must have lost one prefix, or a namesake could stand in."""
@@ -55,11 +55,10 @@ class Locator:
             for part in parts:
                 exists = os.path.exists(os.path.join(path, part))
                 entry = None if exists else self._entries(path).get(part) or self._entries(path).get(_loose(part))
-                path = (
-                    os.path.dirname(path)
-                    if part == ".." and is_url(path)
-                    else os.path.join(path, entry.name if entry else part)
-                )
+                if part == ".." and is_url(path):
+                    path = os.path.dirname(path)
+                else:
+                    path = os.path.join(path, entry.name if entry else part)
             if blob := self._blob_at(path):
                 self._roots = [root]
                 return blob

@@ -1,4 +1,4 @@
-"""A record's picture and caption, as training sees them before augmentation."""
+"""A record's image and caption, as training sees them before augmentation."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -27,7 +27,7 @@ def is_for_retrieval(path: str, options: TaskOptions) -> bool:
         return kind == "retrieval" if kind else not (root / "classnames.txt").exists()
     if table := table_at(root):
         return _table_has_captions(table, options)
-    return not options.template and _most_pictures_have_captions(root, options)
+    return not options.template and _most_images_have_captions(root, options)
 
 
 def _table_has_captions(table: Place, options: TaskOptions) -> bool:
@@ -48,13 +48,15 @@ def _table_has_captions(table: Place, options: TaskOptions) -> bool:
     return bool(to_labels)
 
 
-def _most_pictures_have_captions(root: Place, options: TaskOptions) -> bool:
-    extensions = {*split_extensions(options.text_key), "txt", "caption", *["json"] * bool(options.json_text_key)}
-    pictures, texts = [], set()
+def _most_images_have_captions(root: Place, options: TaskOptions) -> bool:
+    extensions = {*split_extensions(options.text_key), "txt", "caption"}
+    if options.json_text_key:
+        extensions.add("json")
+    images, texts = [], set()
     for path, _ in files_in_folder(root):
         stem, extension = os.path.splitext(name := os.path.basename(path).lower())
         if is_image_name(name):
-            pictures.append((name, stem))
+            images.append((name, stem))
         elif extension[1:] in extensions:
             texts.add(stem)
-    return 2 * sum(not texts.isdisjoint(names) for names in pictures) > len(pictures)
+    return 2 * sum(not texts.isdisjoint(names) for names in images) > len(images)

@@ -1,10 +1,14 @@
-"""What every source gives."""
+"""Records, and the protocol of the data sources that give them by number."""
 
 import bisect
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from clipmill.seeds import permute
 
 T = TypeVar("T")
 
@@ -13,7 +17,7 @@ class Record(NamedTuple):
     """One stored sample, not yet decoded."""
 
     key: str
-    origin: str  # the shard, or the picture's own file
+    origin: str  # the shard, or the image's own file
     image: bytes
     members: Mapping[str, bytes]  # the rest, by WebDataset extension
 
@@ -32,7 +36,7 @@ class Source(Protocol):
 
 
 class Team(Protocol):
-    """The processes that open a source together, and share the work out."""
+    """The ranks that open a source together, and divide that work."""
 
     @property
     def rank(self) -> int: ...
@@ -48,6 +52,12 @@ class Team(Protocol):
 def share_of(count: int, team: Team) -> range:
     """This rank's part of `range(count)`; neighbours stay together."""
     return range(count * team.rank // team.size, count * (team.rank + 1) // team.size)
+
+
+def shuffled_numbers(places: range, total: int, seed: int) -> list[int]:
+    """The numbers at these places of a shuffle of `range(total)`, which is never held in memory."""
+    values = np.arange(places.start, places.stop, dtype=np.uint64)
+    return permute(values, total, np.full_like(values, seed)).tolist()
 
 
 class Alone:
@@ -79,7 +89,7 @@ class Head:
 
 
 class Chain:
-    """Sources laid end to end."""
+    """Sources, concatenated."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
         self.parts = parts

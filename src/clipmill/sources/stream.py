@@ -12,8 +12,7 @@ import subprocess
 import tarfile
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from typing import IO, Any
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from clipmill import parallel
 from clipmill.errors import ClipmillError, InputError, first_line, listing
@@ -23,25 +22,27 @@ from clipmill.shards.index import MAX_MEMBER_BYTES
 from clipmill.shards.layouts import Layout
 from clipmill.shards.members import NeededMembers
 from clipmill.shards.patterns import PIPE
-from clipmill.shards.survey import stated_counts
 from clipmill.shards.tar import BLOCK, split_name
+from clipmill.shards.validation import stated_counts
 from clipmill.sources.records import Record, Team
 from clipmill.storage.files import open_stream, statuses_of
-from clipmill.terminal import log, progress
+from clipmill.storage.service import Status
+from clipmill.terminal import log, track
 
-_SHUFFLED_SAMPLES = 5000
-_SHUFFLED_BYTES = 256 << 20
+_SHUFFLE_BUFFER_SAMPLES = 5000
+_SHUFFLE_BUFFER_BYTES = 256 << 20
 _SAMPLES_FOR_A_FIRST_LOOK = 50
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
-_DECOMPRESSORS |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 10)}
+_OR_ALLOW_DAMAGE = "or pass --allow-damaged-shards to use what is left."
+_BZIP2_MARKS = tuple(b"BZh%d1AY" % level for level in range(1, 10))
 
 Sample = tuple[str, dict[str, bytes]]
+_Peekable = io.BufferedReader | gzip.GzipFile | lzma.LZMAFile | bz2.BZ2File
 
 
 class Stream:
-    """A source in name only: it gives as many records as are asked for, whatever their numbers.
+    """An iterable data set that acts as a source: it gives as many records as are asked for, whatever their numbers.
 
-    Each pass deals the shards out anew among all loaders of the job.
+    Each epoch shuffles the shards, and divides them among all data loader workers of the job.
     """
 
     def __init__(self, shards: list[str], count: int, needed: NeededMembers, team: Team, allow_damage: bool) -> None:
@@ -49,14 +50,14 @@ class Stream:
         self.fingerprint = ""
         self.stated_counts: dict[str, int] = {}
         self.seed = 0  # the same on all ranks
-        self._count = count
+        self.count = count
         self._image_extensions = needed.image
         self._rank, self._ranks = team.rank, team.size
         self._allow_damage = allow_damage
         self._records: Iterator[Record] | None = None
 
     def __len__(self) -> int:
-        return self._count
+        return self.count
 
     def read(self, numbers: Sequence[int]) -> list[Record]:
         self._records = self._records or self._endless()
@@ -68,22 +69,19 @@ class Stream:
     def _endless(self) -> Iterator[Record]:
         worker, workers = parallel.loader_place()
         reader, readers = self._rank * workers + worker, self._ranks * workers
-        barren = 0
-        for number in itertools.count():
-            order = random.Random(derive_seed(self.seed, number)).sample(self.shards, len(self.shards))
+        empty_epochs = 0
+        for epoch in itertools.count():
+            order = random.Random(derive_seed(self.seed, epoch)).sample(self.shards, len(self.shards))
             # Where there are fewer shards than readers, those that share one take turns at its samples.
             turn, first = divmod(reader, len(order))
             sharers = len(range(first, readers, len(order)))
-            own = (
-                r
-                for shard in order[first::readers]
-                for r in itertools.islice(self.records_in(shard), turn, None, sharers)
-            )
-            barren += 1
-            for record in _shuffled(own, random.Random(derive_seed(self.seed, number, reader))):
-                barren = 0
+            parts = (itertools.islice(self.records_in(shard), turn, None, sharers) for shard in order[first::readers])
+            draws = random.Random(derive_seed(self.seed, epoch, reader))
+            empty_epochs += 1
+            for record in _shuffled(itertools.chain.from_iterable(parts), draws):
+                empty_epochs = 0
                 yield record
-            if barren > 100:
+            if empty_epochs > 100:
                 raise InputError(f"{self.shards[0]} has too few samples for {readers} loaders. Lower --workers.")
 
     def records_in(self, shard: str) -> Iterator[Record]:
@@ -97,31 +95,28 @@ class Stream:
                 log.warning(f"{shard} has {count:,} samples, not the {stated:,} that the run's length counts on.")
         except _DamagedShardError as error:
             if not self._allow_damage:
-                raise ClipmillError(
-                    f"{error}. Restore it, or pass --allow-damaged-shards to use what is left."
-                ) from None
+                raise ClipmillError(f"{error}. Restore it, {_OR_ALLOW_DAMAGE}") from None
             log.warning(f"{error}; the rest of it is lost.")
 
 
 def open_stream_source(shards: list[str], needed: NeededMembers, options: ReadOptions, team: Team) -> Stream:
     log.warning(
-        f"{shards[0]}{' and the rest' * (len(shards) > 1)}: read in sequence, with no index. The order then depends "
-        "on the ranks and workers, and a resumed run does not continue it exactly."
+        f"{shards[0]}{' and the rest' if len(shards) > 1 else ''}: read in sequence, with no index. The order then "
+        "depends on the ranks and workers, and a resumed run does not continue it exactly."
     )
-    fingerprint = team.on_main(lambda: _look_first(shards, needed, options))
+    stream = Stream(shards, 0, needed, team, options.allow_damaged_shards)
+    stream.fingerprint = team.on_main(lambda: _look_first(shards, needed, options))
     stated = team.on_main(lambda: stated_counts([shard for shard in shards if not shard.startswith(PIPE)]))
     if all(shard in stated for shard in shards):
-        count = sum(stated[shard] for shard in shards)
+        stream.count = sum(stated[shard] for shard in shards)
     elif options.train_num_samples and "::" not in (options.train_data or ""):
-        count = options.train_num_samples
+        stream.count = options.train_num_samples
     else:
         log.info("counting the samples; a sizes.json beside the shards, or --train-num-samples, would spare that")
-        counter = Stream(shards, 0, needed, team, options.allow_damaged_shards)
-        count = sum(team.on_all(lambda: _count(counter, shards[team.rank :: team.size])))
-    if not count:
-        raise InputError(f"There are no samples in {shards[0]}{' or the rest' * (len(shards) > 1)}.")
-    stream = Stream(shards, count, needed, team, options.allow_damaged_shards)
-    stream.fingerprint, stream.stated_counts = fingerprint, stated
+        stream.count = sum(team.on_all(lambda: _count(stream, shards[team.rank :: team.size])))
+    if not stream.count:
+        raise InputError(f"There are no samples in {shards[0]}{' or the rest' if len(shards) > 1 else ''}.")
+    stream.stated_counts = stated
     return stream
 
 
@@ -129,10 +124,12 @@ def samples_of(shard: str) -> Generator[Sample, None, None]:
     """Grouped as the index groups them. A sample that damage may have cut is never given."""
     key, members = "", dict[str, bytes]()
     try:
-        with _opened(shard) as file, ExitStack() as stack:
+        with ExitStack() as stack:
+            stored = stack.enter_context(_output_of(shard) if shard.startswith(PIPE) else open_stream(shard))
+            file = _decompressed(stored, shard)
             if not file.peek(1) and not shard.startswith(PIPE):
                 return
-            archive = stack.enter_context(tarfile.open(fileobj=(watched := _Watched(file)), mode="r|"))
+            archive = stack.enter_context(tarfile.open(fileobj=(checker := _EndChecker(file)), mode="r|"))
             for member in archive:
                 if member.isfile() and (name := split_name(member.name)):
                     if members and (name[0] != key or name[1] in members):
@@ -141,12 +138,11 @@ def samples_of(shard: str) -> Generator[Sample, None, None]:
                     data = archive.extractfile(member) if member.size <= MAX_MEMBER_BYTES else None
                     key, members[name[1]] = name[0], data.read() if data else b""
                 archive.members.clear()  # type: ignore[attr-defined]
-            watched.check_end(archive.offset)
+            checker.check_end(archive.offset)
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):  # no fault of the shard's
-            raise ClipmillError(
-                f"Cannot read {shard}: {error.strerror}. Run the same command again once it is back."
-            ) from None
+            cure = "Run the same command again once it is back."
+            raise ClipmillError(f"Cannot read {shard}: {error.strerror}. {cure}") from None
         raise _DamagedShardError(f"{shard} is damaged ({first_line(error)})") from None
     if members:
         yield key, members
@@ -156,10 +152,10 @@ class _DamagedShardError(ClipmillError):
     pass
 
 
-class _Watched(io.RawIOBase):
+class _EndChecker(io.RawIOBase):
     """Notes where a stream's last byte that is not zero is, since `tarfile` takes most damage for the end."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: _Peekable) -> None:
         self._file = file
         self._length = self._filled = 0
 
@@ -177,23 +173,23 @@ class _Watched(io.RawIOBase):
             raise EOFError(f"it cannot be read past byte {offset:,}")
 
 
-@contextmanager
-def _opened(shard: str) -> Iterator[Any]:
-    with ExitStack() as stack:
-        file: Any = stack.enter_context(_output_of(shard) if shard.startswith(PIPE) else open_stream(shard))
-        opening = file.peek(8)
-        if opening.startswith(b"\x28\xb5\x2f\xfd"):
-            raise InputError(f"{shard} is compressed with zstd. Read it by a command: 'pipe:zstd -dc FILE'.")
-        decompress = next((opener for mark, opener in _DECOMPRESSORS.items() if opening.startswith(mark)), None)
-        yield stack.enter_context(decompress(file)) if decompress else file
+def _decompressed(file: io.BufferedReader, shard: str) -> _Peekable:
+    opening = file.peek(8)
+    if opening.startswith(b"\x28\xb5\x2f\xfd"):
+        raise InputError(f"{shard} is compressed with zstd. Read it by a command: 'pipe:zstd -dc FILE'.")
+    if opening.startswith(b"\x1f\x8b"):
+        return gzip.open(file)
+    if opening.startswith(b"\xfd7zXZ"):
+        return lzma.open(file)
+    return bz2.open(file) if opening.startswith(_BZIP2_MARKS) else file
 
 
 @contextmanager
-def _output_of(shard: str) -> Iterator[Any]:
+def _output_of(shard: str) -> Iterator[io.BufferedReader]:
     """A failed command is a fault of the storage, and never counts as a damaged shard."""
     command = shard.removeprefix(PIPE)
     with subprocess.Popen(command, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
-        assert process.stdout
+        assert isinstance(process.stdout, io.BufferedReader)
         try:
             yield process.stdout
         except (tarfile.TarError, EOFError):
@@ -207,46 +203,38 @@ def _output_of(shard: str) -> Iterator[Any]:
 
 
 def _shuffled(records: Iterable[Record], draws: random.Random) -> Iterator[Record]:
-    held: list[Record] = []
+    buffer: list[Record] = []
     size = 0
     for record in records:
-        held.insert(draws.randint(0, len(held)), record)
+        buffer.insert(draws.randint(0, len(buffer)), record)
         size += len(record.image)
-        while len(held) > _SHUFFLED_SAMPLES or size > _SHUFFLED_BYTES:
-            size -= len((chosen := held.pop(draws.randrange(len(held)))).image)
+        while len(buffer) > _SHUFFLE_BUFFER_SAMPLES or size > _SHUFFLE_BUFFER_BYTES:
+            size -= len((chosen := buffer.pop(draws.randrange(len(buffer)))).image)
             yield chosen
-    yield from held
+    yield from buffer
 
 
 def _look_first(shards: list[str], needed: NeededMembers, options: ReadOptions) -> str:
     """Missing files and wrong extensions show before step 1. Returns a fingerprint of the sizes and first samples."""
     files = [shard for shard in shards if not shard.startswith(PIPE)]
     statuses = list(zip(files, statuses_of(files), strict=True))
-    if (
-        lost := [name for name, status in statuses if isinstance(status, OSError)]
-    ) and not options.allow_damaged_shards:
-        raise InputError(
-            f"{len(lost):,} of {len(shards):,} shards are missing or unreadable:{listing(lost)}\n"
-            "Restore them, or pass --allow-damaged-shards to use what is left."
-        )
+    lost = [name for name, status in statuses if isinstance(status, OSError)]
+    if lost and not options.allow_damaged_shards:
+        message = f"{len(lost):,} of {len(shards):,} shards are missing or unreadable:{listing(lost)}"
+        raise InputError(f"{message}\nRestore them, {_OR_ALLOW_DAMAGE}")
     first: list[Sample] = []
-    try:
-        with closing(samples_of(shards[0])) as samples:
-            first += itertools.islice(samples, _SAMPLES_FOR_A_FIRST_LOOK)
-    except _DamagedShardError:
-        pass  # reported when it is read
+    with suppress(_DamagedShardError), closing(samples_of(shards[0])) as samples:  # damage is reported in training
+        first += itertools.islice(samples, _SAMPLES_FOR_A_FIRST_LOOK)
     layouts = [Layout(tuple(sorted(members)), (), 1, key, False) for key, members in first]
     if not any(map(needed.are_in, layouts)):
         needed.check([(shards[0], layout) for layout in layouts], options.max_damaged_fraction)
-    sizes = [getattr(status, "size", None) for _, status in statuses]
+    sizes = [status.size if isinstance(status, Status) else None for _, status in statuses]
     opening = [(key, sorted((name, len(data)) for name, data in members.items())) for key, members in first]
     return hashlib.sha256(ascii([len(shards), sizes, opening]).encode()).hexdigest()[:16]
 
 
 def _count(stream: Stream, shards: list[str]) -> int:
     count = 0
-    with progress("counting samples in shards", len(shards)) as advance:
-        for shard in shards:
-            count += sum(1 for _ in stream.records_in(shard))
-            advance(1)
+    for shard in track(shards, "counting samples in shards", len(shards)):
+        count += sum(1 for _ in stream.records_in(shard))
     return count

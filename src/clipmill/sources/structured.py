@@ -33,11 +33,10 @@ def parse_json(text: str) -> Any:
 
 
 def read_json(path: Place, chooser: ColumnChooser) -> tuple[Columns, Iterator[Row]]:
-    lines = open_text(path, chooser.options.csv_encoding)
-    opening = list(itertools.islice(filter(lambda item: item[1].strip(), enumerate(lines, start=1)), 2))
+    lines = ((n, line) for n, line in enumerate(open_text(path, chooser.options.csv_encoding), start=1) if line.strip())
+    opening = list(itertools.islice(lines, 2))
     if len(opening) == 2 and _is_line_by_line(path, *(line for _, line in opening)):
-        numbered = itertools.chain(opening, enumerate(lines, start=opening[1][0] + 1))
-        rows: Iterator[Row] = ((f"{path}, line {n}", _parse_line(line)) for n, line in numbered if line.strip())
+        rows: Iterator[Row] = ((f"{path}, line {n}", _parse_line(line)) for n, line in itertools.chain(opening, lines))
     else:
         rows = _document_rows(path, "".join(open_text(path, chooser.options.csv_encoding)), chooser)
     first_rows = list(itertools.islice(rows, _ROWS_FOR_NAMES))
@@ -45,40 +44,28 @@ def read_json(path: Place, chooser: ColumnChooser) -> tuple[Columns, Iterator[Ro
     return chooser.choose(list(names.values()), str(path)), itertools.chain(first_rows, rows)
 
 
-def read_parquet(path: Place, chooser: ColumnChooser) -> tuple[Columns, Iterator[Row]]:
-    import pyarrow
-    import pyarrow.parquet
-
-    def rows() -> Iterator[Row]:
-        try:
-            with path.open("rb") as file:
-                batches = pyarrow.parquet.ParquetFile(file).iter_batches(256, use_threads=False)
-                for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                    yield f"{path}, row {number}", row
-        except (pyarrow.ArrowException, OSError) as error:
-            raise InputError(f"{path} does not read as Parquet: {first_line(error)}") from None
-
-    first = next(rows(), ("", {}))[1]
-    return chooser.choose(list(first), str(path)), rows()
-
-
 def read_arrow(path: Place, chooser: ColumnChooser) -> tuple[Columns, Iterator[Row]]:
-    first = next(arrow_rows(path), ("", {}))[1]
+    _, first = next(arrow_rows(path), ("", {}))
     return chooser.choose(list(first), str(path)), arrow_rows(path)
 
 
 def arrow_rows(path: Place) -> Iterator[tuple[str, dict[str, Any]]]:
-    """An Arrow stream, as Hugging Face's `datasets` keeps in its cache."""
-    import pyarrow
+    """Of a Parquet file, or of an Arrow stream as Hugging Face's `datasets` keeps in its cache."""
     import pyarrow.ipc
+    import pyarrow.parquet
 
+    is_parquet = path.suffix.lower() == ".parquet"
     try:
-        with open_stream(path) as file:
-            rows = (row for batch in pyarrow.ipc.open_stream(file) for row in batch.to_pylist())
-            for number, row in enumerate(rows, start=1):
+        with path.open("rb") if is_parquet else open_stream(path) as file:
+            if is_parquet:
+                batches = pyarrow.parquet.ParquetFile(file).iter_batches(256, use_threads=False)
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
                 yield f"{path}, row {number}", row
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} does not read as an Arrow stream: {first_line(error)}") from None
+        kind = "Parquet" if is_parquet else "an Arrow stream"
+        raise InputError(f"{path} does not read as {kind}: {first_line(error)}") from None
 
 
 def _is_line_by_line(path: Place, first: str, second: str) -> bool:
@@ -88,7 +75,7 @@ def _is_line_by_line(path: Place, first: str, second: str) -> bool:
     return path.suffix.lower() != ".json" and "[" not in first and isinstance(_parse_line(second), dict)
 
 
-def _parse_line(line: str) -> dict[str, Any] | str:
+def _parse_line(line: str) -> dict[str, object] | str:
     try:
         row = parse_json(line.strip().removeprefix("\ufeff").removesuffix(","))
     except (ValueError, RecursionError) as error:
@@ -102,13 +89,11 @@ def _document_rows(path: Place, text: str, chooser: ColumnChooser) -> Iterator[R
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {first_line(error)}.") from None
     if isinstance(document, dict):
-        lists = [
-            value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)
-        ]
+        lists = [each for each in document.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
         if isinstance(document.get("images"), list) and isinstance(document.get("annotations"), list):
             yield from _coco_rows(path, document)
             return
-        if any(map(is_image_name, document)):  # each picture's name, with its caption or its fields
+        if any(map(is_image_name, document)):  # each image's name, with its caption or its fields
             text_name = "label" if chooser.needs_labels else "caption"
             document = [{"image": k, **(v if isinstance(v, dict) else {text_name: v})} for k, v in document.items()]
         elif chooser.is_header(list(document)) and all(isinstance(v, dict | list) for v in document.values()):
@@ -121,9 +106,9 @@ def _document_rows(path: Place, text: str, chooser: ColumnChooser) -> Iterator[R
         yield f"{path}, item {number}", row if isinstance(row, dict) else "it is not a JSON object"
 
 
-def _rows_of_columns(columns: dict[str, Any]) -> list[dict[str, Any]]:
+def _rows_of_columns(columns: dict[str, dict[str, object] | list[object]]) -> list[dict[str, object]]:
     """As pandas writes a table: each column is a list, or a mapping from row names."""
-    rows: dict[str, dict[str, Any]] = defaultdict(dict)
+    rows: dict[str, dict[str, object]] = defaultdict(dict)
     for name, cells in columns.items():
         for row, cell in cells.items() if isinstance(cells, dict) else enumerate(cells):
             rows[str(row)][name] = cell

@@ -1,9 +1,8 @@
-"""From a table's rows to a listing."""
+"""Adding a table's rows to a `FileList`."""
 
 import io
 import os
 import re
-from typing import Any
 
 from clipmill.errors import DamagedSampleError
 from clipmill.options.common import DataOptions
@@ -11,9 +10,9 @@ from clipmill.sources.columns import ColumnChooser, Columns, plain
 from clipmill.sources.csv_tables import read_delimited
 from clipmill.sources.file_list import Blob, FileList
 from clipmill.sources.locator import Locator
-from clipmill.sources.structured import Number, read_arrow, read_json, read_parquet
+from clipmill.sources.structured import Number, read_arrow, read_json
 from clipmill.storage.urls import Place
-from clipmill.terminal import progress
+from clipmill.terminal import track
 
 READERS = {
     ".csv": read_delimited,
@@ -23,7 +22,7 @@ READERS = {
     ".json": read_json,
     ".jsonl": read_json,
     ".ndjson": read_json,
-    ".parquet": read_parquet,
+    ".parquet": read_arrow,
     ".arrow": read_arrow,
 }
 
@@ -31,36 +30,37 @@ READERS = {
 def list_table(path: Place, listing: FileList, options: DataOptions) -> None:
     columns, rows = READERS[path.suffix.lower()](path, ColumnChooser(options, listing.needs_labels, listing.needs_text))
     locate = Locator([options.data_root] if options.data_root else _usual_roots(path))
-    with progress(f"reading {path.name}", None) as advance:
-        for where, row in rows:
-            try:
-                if isinstance(row, str):
-                    raise DamagedSampleError(row)
-                _add_row(listing, where, row, columns, locate)
-            except DamagedSampleError as error:
-                listing.reject(where, str(error))
-            advance(1)
+    for where, row in track(rows, f"reading {path.name}", None):
+        if isinstance(row, str):
+            listing.reject(where, row)
+            continue
+        try:
+            _add_row(listing, where, row, columns, locate)
+        except DamagedSampleError as error:
+            listing.reject(where, str(error))
 
 
 def _usual_roots(table: Place) -> list[str]:
-    """Beside the table; the working directory, as in open_clip; and where COCO keeps the pictures of a split."""
+    """Beside the table; the working directory, as in open_clip; and where COCO keeps the images of a split."""
     folder = table.parent
     split = re.sub(r"^captions_", "", table.stem)
     others = [folder / "images", *([folder / split, folder.parent / split] if split != table.stem else [])]
     return [str(folder), os.getcwd(), *(str(other) for other in others if other.is_dir())]
 
 
-def _add_row(listing: FileList, where: str, row: dict[str, Any], columns: Columns, locate: Locator) -> None:
-    def pop(column: str | None) -> Any:
-        spellings = (name for name in row if column and plain(name) == plain(column))
-        return row.pop(column if column in row else next(spellings, ""), None) if column else None
+def _add_row(listing: FileList, where: str, row: dict[str, object], columns: Columns, locate: Locator) -> None:
+    def pop(column: str | None) -> object:
+        if not column:
+            return None
+        spellings = (name for name in row if plain(name) == plain(column))
+        return row.pop(column if column in row else next(spellings, ""), None)
 
-    picture, captions, labels = pop(columns.image), _texts(pop(columns.caption)), _texts(pop(columns.label))
-    name, image = picture_in(picture, listing, locate)
+    cell, captions, labels = pop(columns.image), _texts(pop(columns.caption)), _texts(pop(columns.label))
+    name, image = image_in(cell, listing, locate)
     listing.add(f"{where} ({name})", name, image, captions, labels[0].strip() if labels else None, row)
 
 
-def picture_in(cell: Any, listing: FileList, locate: Locator) -> tuple[str, Blob]:
+def image_in(cell: object, listing: FileList, locate: Locator) -> tuple[str, Blob]:
     """A path, or the bytes themselves, alone or in the {bytes, path} of Hugging Face's Parquet files."""
     name, data = (cell.get("path"), cell.get("bytes")) if isinstance(cell, dict) else (cell, cell)
     if isinstance(data, bytes):
@@ -70,7 +70,7 @@ def picture_in(cell: Any, listing: FileList, locate: Locator) -> tuple[str, Blob
     return name.strip(), locate(name.strip())
 
 
-def _texts(cell: Any) -> list[str]:
+def _texts(cell: object) -> list[str]:
     texts = []
     for item in cell if isinstance(cell, list) else [cell]:
         if isinstance(item, dict | list):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from clipmill.errors import InputError
 from clipmill.parallel import usable_cores
-from clipmill.shards.census import Census
-from clipmill.shards.manifest import VAST
+from clipmill.shards.catalog import ShardCatalog
+from clipmill.shards.manifest import MANY_SHARDS
 from clipmill.shards.members import NeededMembers
 from clipmill.shards.pool import Pool
-from clipmill.shards.survey import check_shards, summarize_shards
+from clipmill.shards.validation import check_shards, summarize_shards
 from clipmill.sources.records import Record, Team, share_of
 
 
@@ -34,7 +34,7 @@ class TarSource:
 
 
 def open_tars(
-    census: Census,
+    catalog: ShardCatalog,
     needed: NeededMembers,
     team: Team,
     *,
@@ -43,31 +43,34 @@ def open_tars(
     allow_damaged_shards: bool = False,
     max_damaged_fraction: float = 0.0,
 ) -> TarSource:
-    """Check the shards, and index those that need it, shared out over the ranks. All reach the same verdict."""
-    team.on_main(lambda: _refuse_early(census, needed, cache, max_damaged_fraction))
-    shards = census.shards
+    """Check the shards, and index those that need it, divided among the ranks. All reach the same verdict."""
+    team.on_main(lambda: _refuse_early(catalog, needed, cache, max_damaged_fraction))
+    shards = catalog.shards
 
-    def examine_own_share() -> tuple[list[int], Census]:
-        places = census.doubtful(share_of(len(shards), team), cache)
+    def examine_own_share() -> tuple[list[int], ShardCatalog]:
+        places = catalog.unverified(share_of(len(shards), team), cache)
         names = [shards[place] for place in places]
-        return places, Census.of(names, summarize_shards(names, cache, min(processes, usable_cores())))
+        return places, ShardCatalog.from_summaries(
+            names, summarize_shards(names, cache, min(processes, usable_cores()))
+        )
 
     examined: list[int] = []
     for places, found in team.on_all(examine_own_share):
-        census.enter(places, found)
+        catalog.update(places, found)
         examined += places
-    checked = examined if len(shards) > VAST else range(len(shards))
-    team.on_main(lambda: check_shards(census.summaries(checked), allow_damage=allow_damaged_shards, of=len(shards)))
-    team.on_main(lambda: needed.check(census.totals(), max_damaged_fraction))
-    pool = Pool(census, needed.can_use, cache)
+    checked = examined if len(shards) > MANY_SHARDS else range(len(shards))
+    team.on_main(lambda: check_shards(catalog.summaries(checked), allow_damage=allow_damaged_shards, of=len(shards)))
+    team.on_main(lambda: needed.check(catalog.totals(), max_damaged_fraction))
+    pool = Pool(catalog, needed.can_use, cache)
     if not len(pool):
         raise InputError(f"There are no usable samples in {shards[0]}{' or the rest' if len(shards) > 1 else ''}.")
     return TarSource(pool, needed.image)
 
 
-def _refuse_early(census: Census, needed: NeededMembers, cache: str | None, max_fraction: float) -> None:
+def _refuse_early(catalog: ShardCatalog, needed: NeededMembers, cache: str | None, max_fraction: float) -> None:
     """Wrong extensions show in the first shards: do not index a whole pool before saying so."""
-    if not census.mixes:
-        first = list(Census.of(census.shards[:2], summarize_shards(census.shards[:2], cache, processes=1)).totals())
+    if not catalog.layout_sets:
+        shards = catalog.shards[:2]
+        first = list(ShardCatalog.from_summaries(shards, summarize_shards(shards, cache, processes=1)).totals())
         if max_fraction < 1 and not any(needed.are_in(layout) for _, layout in first):
             needed.check(first, max_fraction)

@@ -1,4 +1,4 @@
-"""WinoGAViL's puzzles: a cue, some candidate pictures, and which of those go with the cue."""
+"""WinoGAViL's puzzles: a cue, some candidate images, and which of those go with the cue."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from clipmill.errors import DamagedSampleError, InputError
 from clipmill.sources.file_list import FileList
 from clipmill.sources.locator import Locator
 from clipmill.sources.structured import arrow_rows
-from clipmill.sources.tables import picture_in
+from clipmill.sources.tables import image_in
 from clipmill.storage.urls import Place
 
 
 class Puzzle(NamedTuple):
     cue: str
-    candidates: list[int]  # numbers of pictures
+    candidates: list[int]  # numbers of images
     is_associated: list[bool]
 
 
@@ -34,7 +34,7 @@ def open_puzzles(tables: Sequence[Place], picture_root: str) -> Puzzles:
         identity = xxhash.xxh3_128_hexdigest(cell["bytes"]) if cell["bytes"] else cell["path"]
         if identity not in numbers:
             numbers[identity] = len(pictures)
-            name, blob = picture_in(cell, pictures, locate)
+            name, blob = image_in(cell, pictures, locate)
             pictures.add(where, name, blob, [name], None, {})
             if pictures.problems:
                 raise DamagedSampleError(pictures.problems[0].reason)

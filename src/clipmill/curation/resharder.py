@@ -6,7 +6,6 @@ import re
 import tempfile
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from clipmill.curation.output import OutputFolder, refuse_overlap
 from clipmill.curation.reshard_copy import ShardCopier
@@ -15,28 +14,33 @@ from clipmill.curation.reshard_plan import ReshardPlan, plan_reshard
 from clipmill.errors import ClipmillError, InputError, Problem, listing
 from clipmill.parallel import map_in_order
 from clipmill.seeds import derive_seed
-from clipmill.shards.census import Census
+from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.manifest import Manifest
 from clipmill.shards.members import too_large
 from clipmill.shards.patterns import find_shards
 from clipmill.shards.pool import Pool
 from clipmill.shards.subsets import subset_checksum
-from clipmill.shards.survey import check_shards, numbering_gaps, shard_problems, summarize_shards, update_size_tables
+from clipmill.shards.validation import (
+    check_shards,
+    numbering_gaps,
+    shard_problems,
+    summarize_shards,
+    update_size_tables,
+)
 from clipmill.storage.files import publish_copy
 from clipmill.storage.journal import REJECTED
 from clipmill.storage.urls import is_within, place_of
-from clipmill.terminal import log, progress
+from clipmill.terminal import log, track
 
 _DEFAULT_FORMAT = "{:08d}.tar"
 
 
-def reshard(options: ReshardOptions) -> dict[str, Any]:
+def reshard(options: ReshardOptions) -> dict[str, int | bool]:
     """Returns the counts of the output, and whether it is finished."""
     pool, lost = _open_pool(options)
     if options.dry_run:
         with tempfile.TemporaryDirectory() as scratch:
-            plan = _checked(plan_reshard(pool, options, Path(scratch)))
-        return _planned(plan)
+            return _planned(plan_reshard(pool, options, Path(scratch)))
 
     subset = subset_checksum(options.subset_file) if options.subset_file else ""
     faces = ""
@@ -44,11 +48,11 @@ def reshard(options: ReshardOptions) -> dict[str, Any]:
         from clipmill.curation.metadata import FaceTable
 
         faces = FaceTable(options.blur_metadata_map).version
-    job = f"reshard-{derive_seed(pool.fingerprint, subset, faces, repr(options.deciding())):016x}"
+    job = f"reshard-{derive_seed(pool.fingerprint, subset, faces, repr(options.that_decide_the_output())):016x}"
     output = OutputFolder(options.output_dir, job, options.overwrite, shared=options.part is not None)
     with output.opened() as manifest, output.scratch() as scratch:
         if manifest is None:
-            plan = _checked(plan_reshard(pool, options, scratch))
+            plan = plan_reshard(pool, options, scratch)
             output.claim()
             _copy(pool, plan, output)
             if options.part:
@@ -59,7 +63,7 @@ def reshard(options: ReshardOptions) -> dict[str, Any]:
     return {"samples": manifest.samples, "shards": len(manifest.paths), "missing_uids": missing, "finished": True}
 
 
-def _planned(plan: ReshardPlan) -> dict[str, Any]:
+def _planned(plan: ReshardPlan) -> dict[str, int | bool]:
     return {"samples": plan.samples, "shards": plan.shard_count, "missing_uids": plan.missing_uids, "finished": False}
 
 
@@ -77,13 +81,12 @@ def _open_pool(options: ReshardOptions) -> tuple[Pool, list[Problem]]:
     check_shards(summaries, allow_damage=options.allow_damaged_shards)
     if options.write_shard_table and not options.dry_run:
         update_size_tables(summaries, options.shard_table)
-    if place_of(options.input_dir).is_dir() and (gaps := [gap.describe() for gap in numbering_gaps(shards)]):
+    if place_of(options.input_dir).is_dir() and (gaps := list(numbering_gaps(shards))):
         log.warning(f"The input's shards are not numbered without gaps:{listing(gaps, 5)}")
     lost = [problem for problem in shard_problems(summaries) if problem.kind == "damaged shard"]
     lost += [too_large(shard, layout) for shard, s in summaries.items() for layout in s.layouts if layout.too_large]
-    return Pool(
-        Census.of(shards, list(summaries.values())), lambda layout: not layout.too_large, options.index_cache
-    ), lost
+    catalog = ShardCatalog.from_summaries(shards, list(summaries.values()))
+    return Pool(catalog, lambda layout: not layout.too_large, options.index_cache), lost
 
 
 def _input_shards(options: ReshardOptions) -> list[str]:
@@ -107,27 +110,20 @@ def _input_shards(options: ReshardOptions) -> list[str]:
     )
 
 
-def _checked(plan: ReshardPlan) -> ReshardPlan:
-    if not plan.samples:
-        cause = "None of the subset's uids is in the pool" if plan.missing_uids else "No sample of the pool is usable"
-        raise InputError(f"{cause}, so there is nothing to write. Samples are matched by the `uid` in their .json.")
-    return plan
-
-
 def _copy(pool: Pool, plan: ReshardPlan, output: OutputFolder) -> None:
     options = plan.options
-    own = range(plan.shard_count)[slice(options.part[0], None, options.part[1]) if options.part else slice(None)]
+    part, parts = options.part or (0, 1)
+    own = range(part, plan.shard_count, parts)
     undone = sorted(set(own) - output.receipts(own).keys())
     if options.merge and undone:
         names = [options.output_shard_format.format(number) for number in undone]
         raise InputError(
             f"{len(undone):,} shard(s) are not written yet. Run their parts, or leave --merge out:{listing(names, 5)}"
         )
-    with progress("writing shards", len(own), len(own) - len(undone)) as advance:
-        for receipt in map_in_order(ShardCopier(pool, plan, output), undone, min(options.num_workers, len(undone))):
-            advance(1)
-            if options.verbose:
-                log.info(f"wrote {receipt.facts.name}: {receipt.facts.samples:,} samples")
+    copier, workers = ShardCopier(pool, plan, output), min(options.num_workers, len(undone))
+    for receipt in track(map_in_order(copier, undone, workers), "writing shards", len(own), len(own) - len(undone)):
+        if options.verbose:
+            log.info(f"wrote {receipt.facts.name}: {receipt.facts.samples:,} samples")
 
 
 def _merge(pool: Pool, plan: ReshardPlan, output: OutputFolder, lost: list[Problem]) -> Manifest:
@@ -136,12 +132,13 @@ def _merge(pool: Pool, plan: ReshardPlan, output: OutputFolder, lost: list[Probl
     if len(receipts) < plan.shard_count:
         raise ClipmillError(f"Shards have vanished from {output.path} while it was written. Run the command again.")
     problems = [*lost, *plan.left_out, *(problem for receipt in receipts for problem in receipt.problems)]
-    for name in ("sample_ids.npy", "missing_uids.txt") if options.subset_file else ():
-        publish_copy(plan.folder / name, output.path / name)
+    if options.subset_file:
+        for name in ("sample_ids.npy", "missing_uids.txt"):
+            publish_copy(plan.folder / name, output.path / name)
     if plan.missing_uids:
         log.warning(f"{plan.missing_uids:,} uid(s) are not in the pool: see {output.path / 'missing_uids.txt'}")
     if problems:
-        examples = listing([problem.describe() for problem in problems], 3)
+        examples = listing(problems, 3)
         log.warning(f"{len(problems):,} sample(s) or shard(s) are left out: see {output.path / REJECTED}{examples}")
     meta = {
         **{field.name: str(getattr(options, field.name)) for field in fields(options)},

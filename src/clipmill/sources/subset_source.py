@@ -19,7 +19,7 @@ from clipmill.terminal import log, progress
 
 
 @dataclass(frozen=True)
-class Selection:
+class SubsetSource:
     whole: TarSource
     numbers_file: Path  # 8 bytes for each selected sample
     count: int
@@ -33,7 +33,7 @@ class Selection:
         return self.whole.read(np.frombuffer(b"".join(stored), "<u8").tolist())
 
 
-def select_subset(parts: Sequence[Source], subset: str, cache: str | None, team: Team) -> list[Selection]:
+def select_subset(parts: Sequence[Source], subset: str, cache: str | None, team: Team) -> list[SubsetSource]:
     """Match the subset against the sources' indexes. The result is cached for the next launch."""
     sources = [part for part in parts if isinstance(part, TarSource)]
     if len(sources) < len(parts):
@@ -46,7 +46,7 @@ def select_subset(parts: Sequence[Source], subset: str, cache: str | None, team:
         raise InputError(f"None of the uids in {subset} is in the data. Each sample needs its `uid` in its .json.")
     if missing:
         log.warning(f"{missing:,} uid(s) of {subset} are not in the data, or unusable: see {folder / 'missing.txt'}.")
-    return [Selection(sources[n], folder / f"{n}.numbers", count, name) for n, count in enumerate(counts)]
+    return [SubsetSource(sources[n], folder / f"{n}.numbers", count, name) for n, count in enumerate(counts)]
 
 
 def _match(sources: Sequence[TarSource], subset: str, folder: Path) -> tuple[list[int], int]:

@@ -4,26 +4,24 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from clipmill.curation.output import OutputFolder, Receipt, refuse_overlap
 from clipmill.errors import DamagedSampleError, InputError, Problem, listing
 from clipmill.images.decode import decode_image
 from clipmill.images.encode import common_extension, encode_image
 from clipmill.options.common import ReadOptions
 from clipmill.parallel import map_in_order
-from clipmill.seeds import derive_seed, permute
+from clipmill.seeds import derive_seed
 from clipmill.shards.manifest import Manifest
 from clipmill.shards.patterns import find_shards
-from clipmill.shards.writer import Sample, write_shard
+from clipmill.shards.writer import Sample, split_into_shards, write_shard
 from clipmill.sources.autodetect import holds_shards, open_file_list
 from clipmill.sources.file_list import STRAY, FileList
-from clipmill.sources.records import Record
+from clipmill.sources.records import Record, shuffled_numbers
 from clipmill.storage.journal import REJECTED
 from clipmill.storage.urls import Place, is_within, place_of
 from clipmill.terminal import log, progress
 
-_ROWS_A_TASK = 16
+_ROWS_PER_TASK = 16
 _JPEG_QUALITY = 95
 
 
@@ -65,30 +63,24 @@ class _Packer:
         trailing = self._write_rest(done)
         undecodable = [*(problem for receipt in done for problem in receipt.problems), *trailing]
         if not done:
-            raise InputError(
-                f"No picture of {self.rows.origin} is usable:{listing([p.describe() for p in undecodable], 5)}"
-            )
+            raise InputError(f"No picture of {self.rows.origin} is usable:{listing(undecodable, 5)}")
         problems = self.rows.problems + undecodable
         if undecodable:
-            log.warning(
-                f"{len(undecodable):,} picture(s) are unusable:{listing([p.describe() for p in undecodable], 5)}"
-            )
+            log.warning(f"{len(undecodable):,} picture(s) are unusable:{listing(undecodable, 5)}")
         if problems:
             lost = sum(problem.kind != STRAY for problem in problems)
-            log.warning(
-                f"{lost:,} sample(s) and {len(problems) - lost:,} other file(s) are left out: "
-                f"see {self.output.path / REJECTED}"
-            )
+            others, path = len(problems) - lost, self.output.path / REJECTED
+            log.warning(f"{lost:,} sample(s) and {others:,} other file(s) are left out: see {path}")
         names = {"classnames.txt": "".join(f"{' '.join(name.split())}\n" for name in self.rows.class_names)}
         return self.output.finish([receipt.facts for receipt in done], problems, names if self.rows.class_names else {})
 
     def _write_rest(self, done: list[Receipt]) -> list[Problem]:
         """Add to `done` until the rows run out. Returns the problems that follow the last shard."""
-        place = done[-1].tallies["next_place"] if done else 0
+        place = int(done[-1].tallies["next_place"]) if done else 0
         problems: list[Problem] = []
-        tasks = range(place, len(self.rows), _ROWS_A_TASK)
+        tasks = range(place, len(self.rows), _ROWS_PER_TASK)
 
-        def sound_samples() -> Iterator[Sample]:
+        def usable_samples() -> Iterator[Sample]:
             nonlocal place
             for outcome in itertools.chain.from_iterable(map_in_order(self._prepare, tasks, self.options.workers)):
                 place += 1
@@ -99,23 +91,20 @@ class _Packer:
                     yield outcome
 
         with progress("packing", len(self.rows), place) as advance:
-            samples = sound_samples()
-            for first in samples:
-                own = itertools.chain([first], itertools.islice(samples, self.options.shard_size - 1))
-                facts = write_shard(self.output.path / f"{len(done):08}.tar", own)
+            for samples in split_into_shards(usable_samples(), self.options.shard_size):
+                facts = write_shard(self.output.path / f"{len(done):08}.tar", samples)
                 done.append(Receipt(facts, problems.copy(), {"next_place": place}))
                 self.output.record(len(done) - 1, done[-1])
                 problems.clear()
         return problems
 
     def _prepare(self, first: int) -> list[Sample | Problem]:
-        places = np.arange(first, min(first + _ROWS_A_TASK, len(self.rows)), dtype=np.uint64)
-        if self.options.shuffle:
-            places = permute(places, len(self.rows), np.full_like(places, derive_seed(self.config.seed, "pack")))
-        return [self._convert(record) for record in self.rows.read(places.tolist())]
+        places, seed = range(first, min(first + _ROWS_PER_TASK, len(self.rows))), derive_seed(self.config.seed, "pack")
+        numbers = shuffled_numbers(places, len(self.rows), seed) if self.options.shuffle else places
+        return [self._convert(record) for record in self.rows.read(numbers)]
 
     def _convert(self, record: Record) -> Sample | Problem:
-        """Every picture is decoded, so that none that is packed can fail in training."""
+        """Every image is decoded, so that none that is packed can fail in training."""
         data, extension, resize = record.image, common_extension(record.image), self.options.resize
         try:
             pixels = decode_image(data, self.config.max_image_pixels)

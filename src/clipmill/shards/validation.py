@@ -11,11 +11,11 @@ from functools import partial
 from clipmill.errors import InputError, Problem, listing
 from clipmill.parallel import map_in_order, map_in_threads
 from clipmill.shards.index import ShardSummary, build_index, cached_index
-from clipmill.shards.manifest import VAST
+from clipmill.shards.manifest import MANY_SHARDS
 from clipmill.storage.files import publish_text, statuses_of, threads_for
 from clipmill.storage.service import Status
 from clipmill.storage.urls import Place, place_of
-from clipmill.terminal import log, progress
+from clipmill.terminal import log, track
 from clipmill.text_files import decode_text
 
 _BYTES_WORTH_A_POOL = 1 << 29
@@ -30,19 +30,13 @@ def summarize_shards(shards: Sequence[str], cache: str | None, processes: int) -
             return _unreadable(status)
         return index.summary if (index := cached_index(shard, cache, status)) else None
 
-    summaries = {}
-    with progress("reading indexes", len(statuses)) as advance:
-        for shard, summary in zip(statuses, map_in_threads(stored_summary, statuses, _threads(shards)), strict=True):
-            summaries.update({shard: summary} if summary else {})
-            advance(1)
+    stored = track(map_in_threads(stored_summary, statuses, _threads(shards)), "reading indexes", len(statuses))
+    summaries = {shard: summary for shard, summary in zip(statuses, stored, strict=True) if summary}
     unindexed = {shard: s.size for shard, s in statuses.items() if shard not in summaries and isinstance(s, Status)}
     if unindexed:
         processes = min(processes, len(unindexed)) if sum(unindexed.values()) > _BYTES_WORTH_A_POOL else 1
-        with progress("indexing shards", len(unindexed)) as advance:
-            built = map_in_order(partial(_build, cache=cache), unindexed, processes)
-            for shard, summary in zip(unindexed, built, strict=True):
-                summaries[shard] = summary
-                advance(1)
+        built = map_in_order(partial(_build, cache=cache), unindexed, processes)
+        summaries.update(zip(unindexed, track(built, "indexing shards", len(unindexed)), strict=True))
     return [summaries[shard] for shard in shards]
 
 
@@ -54,9 +48,8 @@ def stated_counts(shards: Sequence[str]) -> dict[str, int]:
 
 def shard_problems(summaries: dict[str, ShardSummary]) -> Iterator[Problem]:
     stated = _size_tables(list(summaries))
-    stated |= _stats_files(
-        [name for name, each in summaries.items() if name not in stated and (each.damage or not each.size)]
-    )
+    broken = [shard for shard, summary in summaries.items() if summary.damage or not summary.size]
+    stated |= _stats_files([shard for shard in broken if shard not in stated])
     for shard, summary in summaries.items():
         expected = stated.get(shard)
         if damage := summary.damage or ("is empty" if expected and not summary.size else None):
@@ -67,7 +60,9 @@ def shard_problems(summaries: dict[str, ShardSummary]) -> Iterator[Problem]:
             yield Problem("empty shard", shard, "holds no samples")
     # A folder's listing cannot show a gap, but its size table can.
     others = [shard for shard in stated if shard not in summaries and not shard.startswith("http")]
-    for shard, status in zip(others, statuses_of(others), strict=True) if len(others) <= VAST else ():
+    if len(others) > MANY_SHARDS:
+        return
+    for shard, status in zip(others, statuses_of(others), strict=True):
         if isinstance(status, FileNotFoundError):
             yield Problem("stale size", shard, f"is listed with {stated[shard]:,} samples, but does not exist")
 

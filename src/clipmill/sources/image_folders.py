@@ -1,11 +1,10 @@
-"""From loose files to a listing: pictures beside their captions, or pictures in a folder for each class."""
+"""Adding loose files to a `FileList`: images beside their captions, or images in a folder for each class."""
 
 import itertools
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 from clipmill.errors import DamagedSampleError, InputError
 from clipmill.options.common import DataOptions
@@ -15,20 +14,21 @@ from clipmill.sources.captions import MAX_CAPTION_CHARACTERS, non_empty_texts
 from clipmill.sources.columns import USUAL_NAMES, plain
 from clipmill.sources.file_list import STRAY, Blob, FileList, is_image_name
 from clipmill.sources.structured import parse_json
-from clipmill.terminal import progress
+from clipmill.terminal import track
 from clipmill.text_files import decode_caption
 
 _MAX_JSON_BYTES = 1 << 24
 
 
-def list_tree(found: Iterable[tuple[str, Blob | None]], root: str, listing: FileList, options: DataOptions) -> None:
+def list_images(found: Iterable[tuple[str, Blob | None]], root: str, listing: FileList, options: DataOptions) -> None:
     """`root` is put before the files' names in messages."""
     files: dict[str, Blob] = {}
     for name, blob in found:
         if blob is None or name in files:
             reason = "a later member has its name" if blob else "it is a broken link, or not a file"
             listing.reject(os.path.join(root, name), reason, "rejected" if is_image_name(name) else STRAY)
-        files |= {name: blob} if blob else {}
+        if blob:
+            files[name] = blob
     own_extensions = split_extensions(options.image_key)
     images = sorted(name for name in files if is_image_name(name) or name.lower().rpartition(".")[2] in own_extensions)
     if not images:
@@ -39,17 +39,15 @@ def list_tree(found: Iterable[tuple[str, Blob | None]], root: str, listing: File
     paths = {name: _folders(name) for name in images}
     shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, zip(*paths.values(), strict=False))))
 
-    with progress("reading captions", len(images)) as advance:
-        for name in images:
-            # The first folder in which the pictures' paths differ; failing that, the one that they are all in.
-            label = (paths[name][shared:] or paths[name][-1:] or [""])[0]
-            try:
-                captions, extras = sidecars.describe(name) if reads_captions else ([], {})
-                label = label.replace("_", " ") if by_class else ""
-                listing.add(os.path.join(root, name), name, files[name], captions, label or None, extras)
-            except DamagedSampleError as error:
-                listing.reject(os.path.join(root, name), str(error))
-            advance(1)
+    for name in track(images, "reading captions", len(images)):
+        # The class is the first folder in which the paths differ; failing that, the one that they are all in.
+        folders = paths[name][shared:] or paths[name][-1:]
+        label = folders[0].replace("_", " ") if by_class and folders else None
+        try:
+            captions, extras = sidecars.describe(name) if reads_captions else ([], {})
+            listing.add(os.path.join(root, name), name, files[name], captions, label or None, extras)
+        except DamagedSampleError as error:
+            listing.reject(os.path.join(root, name), str(error))
     if reads_captions and not by_class and not sidecars.found_a_caption:
         raise InputError(
             f"No picture in {listing.origin} has a .{sidecars.text_extensions[0]} file of its name. If its folders "
@@ -67,7 +65,7 @@ def _folders(name: str) -> list[str]:
 
 
 class _Sidecars:
-    """Finds `a.txt` or `a.jpg.txt` beside `a.jpg`; or in a folder without pictures, if no other is named `a`."""
+    """Finds `a.txt` or `a.jpg.txt` beside `a.jpg`; or in a folder without images, if no other is named `a`."""
 
     def __init__(self, files: dict[str, Blob], images: list[str], options: DataOptions) -> None:
         self.text_extensions = (*split_extensions(options.text_key), "txt", "caption")
@@ -78,15 +76,13 @@ class _Sidecars:
         self._by_lower_case = {name.lower(): name for name in files}
         self._by_base_name = defaultdict(list)
         # Beside a template, text elsewhere is more likely a detector's labels than a caption.
-        with_pictures = {os.path.dirname(name) for name in images}
-        for name in () if options.caption_template else files:
-            if os.path.dirname(name) not in with_pictures:
+        with_images = {os.path.dirname(name) for name in images}
+        for name in files:
+            if not options.caption_template and os.path.dirname(name) not in with_images:
                 self._by_base_name[os.path.basename(name).lower()].append(name)
-        self._pictures_named: dict[str, int] = defaultdict(int)
-        for name in images:
-            self._pictures_named[os.path.splitext(os.path.basename(name))[0].lower()] += 1
+        self._images_named = Counter(os.path.splitext(os.path.basename(name))[0].lower() for name in images)
 
-    def describe(self, image: str) -> tuple[list[str], dict[str, Any]]:
+    def describe(self, image: str) -> tuple[list[str], dict[str, object]]:
         text_name, json_name = self._find(image, self.text_extensions), self._find(image, ("json",))
         try:
             extras = parse_json(self._read(json_name, _MAX_JSON_BYTES)) if json_name else {}
@@ -106,11 +102,12 @@ class _Sidecars:
         stem = os.path.splitext(image)[0]
         beside = [f"{start}.{extension}" for extension in extensions for start in (image, stem)]
         found = [name if name in self._files else self._by_lower_case.get(name.lower()) for name in beside]
-        if self._pictures_named[os.path.basename(stem).lower()] == 1:
+        if self._images_named[os.path.basename(stem).lower()] == 1:
             elsewhere = (self._by_base_name.get(os.path.basename(name).lower(), ()) for name in beside)
             found += [names[0] for names in elsewhere if len(names) == 1]
         name = next(filter(None, found), None)
-        self.used.update([name] if name else [])
+        if name:
+            self.used.add(name)
         return name
 
     def _read(self, name: str, limit: int) -> str:
