@@ -55,7 +55,8 @@ def test_sruns_tasks_derive_one_address_and_other_steps_another(monkeypatch, nod
             monkeypatch.setenv(name, value)
         return master_address()
 
-    assert derived() == derived(SLURM_PROCID="0") and derived()[0] == first
+    assert derived() == derived(SLURM_PROCID="0")
+    assert derived()[0] == first
     assert len({derived(), derived(SLURM_STEP_ID="1"), derived(SLURM_JOB_ID="8")}) == 3
     assert derived(MASTER_ADDR="given", MASTER_PORT="1234") == ("given", 1234)
 
@@ -120,7 +121,8 @@ def test_a_rank_that_dies_or_hangs_ends_the_job_and_is_named(runs, rank, fault, 
         process.join(90)
     assert [process.exitcode for process in others] == [1, 1], job.stderr
     verdicts = re.findall(r"The job ends because (.*)", job.stderr)
-    assert len(verdicts) >= 2 and all(re.match(rf"rank {rank} \(on \S+\) {said}", v) for v in verdicts), job.stderr
+    assert len(verdicts) >= 2, job.stderr
+    assert all(re.match(rf"rank {rank} \(on \S+\) {said}", v) for v in verdicts), job.stderr
     assert job.stderr.count("Traceback") == (fault == "raises")
 
 
@@ -143,7 +145,8 @@ def dawdle():
 @pytest.mark.slow
 def test_a_slow_save_and_a_slow_last_evaluation_are_no_hang(runs, classes):
     job = runs.finish(ranks=2, before=dawdle, rank_timeout=TIMEOUT, save_every_steps=4, zeroshot_data=classes)
-    assert runs.saved_steps() == [4, 8] and "Waiting for rank 0" in job.stderr
+    assert runs.saved_steps() == [4, 8]
+    assert "Waiting for rank 0" in job.stderr
 
 
 def test_among_a_thousand_ranks_the_one_behind_is_found():
@@ -168,6 +171,7 @@ def test_torchruns_restart_resumes_from_the_checkpoint(runs, request):
     rank = ["--no-python", sys.executable, "-c", "from tests.cluster.test_ranks import die_once; die_once()"]
     words = [sys.executable, *torchrun, *rank, *runs.words(save_every_steps=2)]
     ended = subprocess.run(words, cwd=request.config.rootpath, capture_output=True, text=True, timeout=280)
-    assert ended.returncode == 0 and ended.stderr.count("step 1/") == 1 < ended.stderr.count("step 5/"), ended.stderr
+    assert ended.returncode == 0, ended.stderr
+    assert ended.stderr.count("step 1/") == 1 < ended.stderr.count("step 5/"), ended.stderr
     runs.finish("unbroken", ranks=2)
     runs.assert_same_bits("run", "unbroken")

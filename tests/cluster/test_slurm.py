@@ -40,7 +40,8 @@ class SlurmJob:
             state = self["JobState"]
             if condition():
                 return
-            assert time.monotonic() < deadline and state not in ENDED, f"{state}:\n{self.log}"
+            assert time.monotonic() < deadline, f"{state}:\n{self.log}"
+            assert state not in ENDED, f"{state}:\n{self.log}"
             if state == "PENDING" and self["Reason"] == "BeginTime":  # spare the test a requeued job's pause
                 subprocess.run(["scontrol", "update", f"JobId={self.id}", "StartTime=now"], capture_output=True)
             time.sleep(0.2)
@@ -80,7 +81,8 @@ def test_a_warned_job_in_a_bucket_requeues_and_ends_with_the_unbroken_runs_weigh
     slurm("scancel", "--batch", "--signal=USR1", job.id)
     job.assert_ends("COMPLETED", restarts=1)
     stopped = int(re.search(r"Stopped \(SLURM's time warning\) at step (\d+)", job.log)[1])
-    assert re.findall(r"step (\d+)/150", job.log) == [str(step) for step in range(1, 151)] and stopped < 150
+    assert re.findall(r"step (\d+)/150", job.log) == [str(step) for step in range(1, 151)]
+    assert stopped < 150
 
     runs.finish("unbroken", ranks=2, **options)
     assert not (runs.output_dir / "run").exists()
@@ -115,14 +117,17 @@ def test_bare_srun_trains_and_a_crashing_job_is_requeued_a_limited_number_of_tim
     options = "--launcher=srun", "--max-failures=1", "--script=edited", "--sbatch=--comment=mine"
     job = submit(runs.words(save_every_steps=1), *options)
     job.assert_ends("FAILED", restarts=1)
-    assert job.log.count("rank 1 (on n2) died") == 2 and job.log.count("step 1/") == 1 and "over 2 rank(s)" in job.log
+    assert job.log.count("rank 1 (on n2) died") == 2
+    assert job.log.count("step 1/") == 1
+    assert "over 2 rank(s)" in job.log
     assert "Comment=mine clipmill-failures=1" in slurm("scontrol", "show", "job", job.id)
 
 
 def test_wrong_input_is_not_tried_again(submit, runs, tmp_path):
     job = submit(runs.words(train_data=tmp_path / "absent"))
     job.assert_ends("FAILED", restarts=0)
-    assert job["ExitCode"] == "2:0" and "absent" in job.log
+    assert job["ExitCode"] == "2:0"
+    assert "absent" in job.log
 
 
 def test_two_nodes_reshard_as_one_process_does(submit, shards, tmp_path, cli):
@@ -130,7 +135,9 @@ def test_two_nodes_reshard_as_one_process_does(submit, shards, tmp_path, cli):
     submit([*words, "-o", "on two"]).assert_ends("COMPLETED", restarts=0)
     cli(*words, "-o", "alone")
     ours, theirs = ({p.name: p.read_bytes() for p in (tmp_path / name).glob("*.tar")} for name in ("on two", "alone"))
-    assert len(ours) == 10 and ours == theirs and (tmp_path / "on two" / "meta.json").is_file()
+    assert len(ours) == 10
+    assert ours == theirs
+    assert (tmp_path / "on two" / "meta.json").is_file()
 
 
 def test_two_nodes_evaluate_as_one_process_does(submit, runs, classes, cli):

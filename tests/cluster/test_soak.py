@@ -15,7 +15,8 @@ SOUND = {
 @pytest.mark.slow
 def test_a_short_soak_passes():
     output = subprocess.check_output([sys.executable, soak.__file__, "--kills", "1", "--max-ranks", "2"], text=True)
-    assert output.count("kill ") == 1 and "none lost or repeated" in output
+    assert output.count("kill ") == 1
+    assert "none lost or repeated" in output
 
 
 def test_the_soak_notices_lost_and_repeated_work():

@@ -58,7 +58,9 @@ def test_every_argument_reaches_the_ranks_as_typed(script_of, tmp_path, monkeypa
         task = ["-m", torchrun.training_script, *macros.substitute(torchrun.training_script_args, "0")]
     else:
         assert {"--ntasks=16", "--ntasks-per-node=8", "--cpus-per-task=8"} <= set(called)
-    assert supervisor == str(python) and task == ["-m", "clipmill", *words] and not (tmp_path / "run").exists()
+    assert supervisor == str(python)
+    assert task == ["-m", "clipmill", *words]
+    assert not (tmp_path / "run").exists()
 
 
 def test_sbatch_gets_the_options_and_not_another_jobs_ranks(tmp_path, monkeypatch, capsys):
@@ -71,7 +73,9 @@ def test_sbatch_gets_the_options_and_not_another_jobs_ranks(tmp_path, monkeypatc
     assert main(["submit", *options, "--sbatch=--qos=high_1", "--", *TRAIN]) == 0
     arguments, variables = json.loads((tmp_path / "call").read_text())
     assert set(arguments) == {"--parsable", *options, "--gpus-per-node=8", "--signal=B:USR1@120", "--qos=high_1"}
-    assert "SLURM_CONF" in variables and "SLURM_STEP_ID" not in variables and capsys.readouterr().out == "42\n"
+    assert "SLURM_CONF" in variables
+    assert "SLURM_STEP_ID" not in variables
+    assert capsys.readouterr().out == "42\n"
 
 
 def test_an_edited_script_keeps_its_lines_and_its_gpus(script_of, tmp_path):

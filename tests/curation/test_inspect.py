@@ -19,7 +19,8 @@ def test_a_sound_set_is_measured_and_listed(cli, shards):
     ]
     assert cli("inspect", shards, "--list", "-j", 2) == expected
     some = cli("inspect", shards, "--list", "--max-samples", 40)
-    assert len({row["key"] for row in some}) == 40 and some != expected[:40]
+    assert len({row["key"] for row in some}) == 40
+    assert some != expected[:40]
 
 
 def test_every_kind_of_problem_is_found(cli, tmp_path):
@@ -29,7 +30,8 @@ def test_every_kind_of_problem_is_found(cli, tmp_path):
     (folder / "00003.tar").write_bytes((folder / "00003.tar").read_bytes()[:9000])
     [report] = cli("inspect", folder, "--json")
     kinds = ["gap", "stale size", "damaged shard", "unpaired", "empty text", "undecodable"]
-    assert report["problem_counts"] == dict.fromkeys(kinds, 1) and (report["samples"], report["decoded"]) == (21, 20)
+    assert report["problem_counts"] == dict.fromkeys(kinds, 1)
+    assert (report["samples"], report["decoded"]) == (21, 20)
     assert {problem["kind"]: problem["where"][:5] for problem in report["problems"]}["undecodable"] == "00001"
     assert "has 6 problem(s)" in cli("inspect", folder, "--strict", fails=2)
 
@@ -64,4 +66,5 @@ def test_the_contact_sheet_shows_what_the_model_sees(cli, tmp_path):
     (tmp_path / "a.txt").write_text("half blue")
     cli("inspect", tmp_path, "--contact-sheet", tmp_path / "sheets" / "s.png")
     sheet = np.array(Image.open(tmp_path / "sheets" / "s.png"))
-    assert sheet[100, 100].tolist() == [127, 127, 255] and sheet[232:250, :100].min() < 100
+    assert sheet[100, 100].tolist() == [127, 127, 255]
+    assert sheet[232:250, :100].min() < 100

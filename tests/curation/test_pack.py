@@ -37,7 +37,8 @@ def test_shards_are_full_shuffled_and_the_same_for_any_workers(cli, folder, tmp_
     assert counts == {"samples": 30, "shards": 4, "rejected": 4}
     assert all_bytes(tmp_path / "one") == all_bytes(tmp_path / "three")
     samples = samples_in(tmp_path / "one")
-    assert [len(shard) for shard in read_back(tmp_path / "one")] == [8, 8, 8, 6] and list(samples) != sorted(samples)
+    assert [len(shard) for shard in read_back(tmp_path / "one")] == [8, 8, 8, 6]
+    assert list(samples) != sorted(samples)
     assert all((s["png"], s["txt"].decode()) == (encode(picture(int(k))), caption(int(k))) for k, s in samples.items())
     assert {problem["where"] for problem in rejected(tmp_path / "one")} == {
         f"{folder}/{n}.png" for n in (4, 13, 22, 31)
@@ -86,7 +87,8 @@ def test_every_file_is_packed_or_listed(cli, tmp_path):
     assert json.loads(samples["cat_v2-2"]["json"]) == {"source_path": "b/cat.v2.png", "licence": "CC0"}
     reasons = {problem["where"].rpartition("/")[2]: problem["reason"] for problem in rejected(tmp_path / "out")}
     assert reasons.keys() == {"alone.png", "long.png", "orphan.txt", "link.png"}
-    assert "no caption" in reasons["alone.png"] and "100,000 characters" in reasons["long.png"]
+    assert "no caption" in reasons["alone.png"]
+    assert "100,000 characters" in reasons["long.png"]
 
 
 @pytest.mark.parametrize("compressed", [False, True])

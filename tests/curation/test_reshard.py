@@ -68,7 +68,8 @@ def test_datacomps_files(words, tmp_path):
     }
     assert {key: meta[key] for key in expected} == expected
     assert (out / "missing_uids.txt").read_text().split() == sorted([uid(900), uid(901)])
-    assert "2 uid(s) are not in the pool" in done.stderr and done.stdout.startswith("13 samples in 4 shard(s); 2 uid")
+    assert "2 uid(s) are not in the pool" in done.stderr
+    assert done.stdout.startswith("13 samples in 4 shard(s); 2 uid")
 
 
 @pytest.mark.slow
@@ -123,7 +124,8 @@ def test_a_shuffle_is_global_and_follows_its_seed(cli, tmp_path):
             seed,
         )
     first, other = ([int(key) for key in samples_in(tmp_path / name)] for name in "01")
-    assert sorted(first) == list(range(300)) and first != other
+    assert sorted(first) == list(range(300))
+    assert first != other
     assert min(Counter(number // 100 for number in first[:60]).values()) > 10
 
 
@@ -150,7 +152,8 @@ def kill_the_worker_of_shard_two():
 
 def test_a_failed_worker_fails_the_job(words, tmp_path):
     job = Job(command, words("out", "-j", 2), kill_the_worker_of_shard_two)
-    assert job.wait() == [1] and "A worker process died" in job.stderr
+    assert job.wait() == [1]
+    assert "A worker process died" in job.stderr
     assert not (tmp_path / "out" / "manifest.json").exists()
 
 
@@ -173,7 +176,8 @@ def test_other_output_is_replaced_only_on_request_and_the_input_never(cli, words
     (tmp_path / "out" / "notes.md").write_text("mine")
     assert "--overwrite" in cli(*words("out", "--shard-size", 9), fails=2)
     cli(*words("out", "--shard-size", 9, "--overwrite"))
-    assert [len(shard) for shard in read_back(tmp_path / "out")] == [9, 4] and (tmp_path / "out" / "notes.md").exists()
+    assert [len(shard) for shard in read_back(tmp_path / "out")] == [9, 4]
+    assert (tmp_path / "out" / "notes.md").exists()
     assert "inside the input" in cli("reshard", "-i", pool, "-o", pool, "--overwrite", fails=2)
     assert "holds the input" in cli("reshard", "-i", pool / "*.tar", "-o", pool, "--overwrite", fails=2)
 
@@ -211,10 +215,12 @@ def test_choosing_input_shards_and_naming_the_output(cli, tmp_path):
     names = ["--output-shard-format", "part-{:03d}.tar", "--output-shard-stats-format", "part-{:03d}.json"]
     cli("reshard", "-i", pool, "-o", tmp_path / "a", "--first-shard", 1, "--write-shard-table", *names)
     assert list(map(int, samples_in(tmp_path / "a"))) == [*range(10, 20), *range(30, 40)]
-    assert (tmp_path / "a" / "part-000.json").exists() and len(json.loads((pool / "sizes.json").read_text())) == 2
+    assert (tmp_path / "a" / "part-000.json").exists()
+    assert len(json.loads((pool / "sizes.json").read_text())) == 2
     assert "00000002.tar is missing" in cli("reshard", "-i", pool, "-o", tmp_path / "b", "-n", 3, fails=2)
     cli("reshard", "-i", pool, "-o", tmp_path / "b", "-n", 3, "--allow-damaged-shards")
-    assert len(samples_in(tmp_path / "b")) == 20 and rejected(tmp_path / "b")[0]["kind"] == "damaged shard"
+    assert len(samples_in(tmp_path / "b")) == 20
+    assert rejected(tmp_path / "b")[0]["kind"] == "damaged shard"
     cli("reshard", "-i", pool, "-o", tmp_path / "d", "-n", 1, "--write-shard-table")
     assert len(json.loads((pool / "sizes.json").read_text())) == 3
     nothing = save_uids(tmp_path / "nothing.npy", [900])
@@ -237,11 +243,14 @@ def faces(tmp_path):
 
 def test_faces_are_blurred_and_unknown_boxes_never_pass(cli, faces, tmp_path):
     error = cli(*faces, "--apply-blur", fails=2)
-    assert uid(3) in error and "--drop-missing-boxes" in error and not list(tmp_path.glob("out/*.tar"))
+    assert uid(3) in error
+    assert "--drop-missing-boxes" in error
+    assert not list(tmp_path.glob("out/*.tar"))
     cli(*faces, "--apply-blur", "--drop-missing-boxes", "--reencode-webp-quality", "95")
     first, second, _ = samples_in(tmp_path / "out").values()
     original = samples_in(tmp_path / "pool")["000000000001"]
-    assert second == original and list(first) == ["webp", "txt", "json"]
+    assert second == original
+    assert list(first) == ["webp", "txt", "json"]
     face = np.s_[18:26, 24:34]
     expected = blur_boxes(decode_image(original["jpg"], 0), np.array(FACE))[face]
     assert np.abs(np.array(Image.open(io.BytesIO(first["webp"])), int)[face] - expected).mean() < 3

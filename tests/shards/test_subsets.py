@@ -33,7 +33,8 @@ def test_matching_equals_counting(tmp_path_factory, wanted, shards, chunk):
         subsets.save_subset(folder / "saved.npy", matcher.uids)
     assert (folder / "missing").read_text().split() == sorted(map(uid, remaining))
     saved = np.load(folder / "saved.npy")
-    assert saved.dtype == np.dtype("u8,u8") and saved.tolist() == sorted(uid_array(wanted).tolist())
+    assert saved.dtype == np.dtype("u8,u8")
+    assert saved.tolist() == sorted(uid_array(wanted).tolist())
 
 
 def test_the_forms_that_a_subset_may_take(tmp_path):

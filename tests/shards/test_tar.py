@@ -87,7 +87,8 @@ def test_we_write_the_bytes_that_tarfile_does_and_the_index_that_a_scan_gives(tm
         cached_index(shard := str(folder / "0.tar"), None, status_of(shard)),
         build_index(shard, str(folder / "c")),
     )
-    assert written.summary == scanned.summary and written.entries().tolist() == scanned.entries().tolist()
+    assert written.summary == scanned.summary
+    assert written.entries().tolist() == scanned.entries().tolist()
 
 
 def test_written_keys_are_safe_to_extract_and_distinct(tmp_path):
@@ -95,7 +96,8 @@ def test_written_keys_are_safe_to_extract_and_distinct(tmp_path):
     write_shard(tmp_path / "0.tar", [(key, {"txt": b"x"}) for key in keys])
     with tarfile.open(tmp_path / "0.tar") as archive:
         names = archive.getnames()
-    assert all(re.fullmatch(r"[a-zA-Z][\w-]*\.txt", name) for name in names) and len(set(names)) == len(keys)
+    assert all(re.fullmatch(r"[a-zA-Z][\w-]*\.txt", name) for name in names)
+    assert len(set(names)) == len(keys)
 
 
 def test_grouping_rules():

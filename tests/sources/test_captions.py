@@ -27,14 +27,16 @@ def test_several_captions_are_drawn_evenly():
         chosen({"json": b'{"c": ["one", "two", "", null, "three"]}'}, 900, json_text_key="c"),
         chosen({"txt": b"one", "json": b'{"captions": ["one", "two", "three"]}'}, 900),
     ):
-        assert counts.keys() == {"one", "two", "three"} and min(counts.values()) > 250
+        assert counts.keys() == {"one", "two", "three"}
+        assert min(counts.values()) > 250
 
 
 def test_json_fields_by_priority_or_by_weight():
     members = {"json": json.dumps({"a": " ", "b": "bee", "c": "sea", "d": "dee"}).encode()}
     assert chosen(members, 20, json_text_key="a;b;c") == {"bee": 20}
     counts = chosen(members, 1000, json_text_key="a;b;c;d", json_text_key_probs=[5, 1, 3])
-    assert counts.keys() == {"bee", "sea"} and 700 < counts["sea"] < 800
+    assert counts.keys() == {"bee", "sea"}
+    assert 700 < counts["sea"] < 800
     assert chosen({"json": b'{"a": 1.50}'}, json_text_key="a") == {"1.50": 1}
     assert chosen({"json": b'{"a": "x\\ud83d"}'}, json_text_key="a") == {"x?": 1}
 
@@ -66,4 +68,5 @@ def test_huge_captions_and_many_words_do_not_burden_the_tokenizer(monkeypatch):
 def test_a_tokenizer_that_drops_words_at_random_follows_the_seed():
     tokenizer = open_clip.SimpleTokenizer(context_length=6, reduction_mask="random")
     first, other, again = (tokens(tokenizer, ["a b c d e f g h i j k l m n"], seed) for seed in (1, 2, 1))
-    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)

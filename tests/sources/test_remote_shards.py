@@ -55,7 +55,8 @@ def test_a_run_through_throttling_and_cuts_has_the_local_bits_and_reads_little(r
     proxy.throttle = proxy.cut = 0.1
     runs.finish("remote", train_data=bucket.upload(tmp_path / "data", "data"), **options)
     runs.assert_same_bits("remote", "local")
-    assert proxy.count("refused") > 2 and proxy.count("cut") > 2
+    assert proxy.count("refused") > 2
+    assert proxy.count("cut") > 2
 
     with tarfile.open(tmp_path / "data" / "00000.tar") as archive:
         used = 1280 * archive.getmember("00050.jpg").offset / 50
@@ -77,7 +78,8 @@ def test_a_bucket_gets_runs_by_default_and_a_run_moves_there_from_disk(runs, buc
 def test_a_manifest_spares_a_request_for_each_shard_but_not_the_check(bucket, proxy, cli, tmp_path):
     cli("reshard", "-i", make_pool(tmp_path / "pool", 60), "-o", f"{bucket.url}/out", "--shard-size", 2, "-j", 1)
     proxy.requests.clear()
-    assert len(opened(f"{bucket.url}/out")) == 60 and len(proxy.requests) < 20
+    assert len(opened(f"{bucket.url}/out")) == 60
+    assert len(proxy.requests) < 20
     bucket.delete("out/00000004.tar")
     bucket.put("out/00000009.tar", bucket.get("out/00000009.tar")[:3000])
     with pytest.raises(InputError, match=r"(?s)2 of 30 shards.*04.tar is missing: 2 of its 2.*09.tar is cut short"):
@@ -103,7 +105,8 @@ def test_an_index_is_built_once_and_again_for_a_changed_shard(bucket, proxy, tmp
 def test_a_read_only_bucket_gets_its_index_in_the_cache(bucket, proxy, tmp_path):
     url = bucket.upload(pair_shards(tmp_path / "data", 20), "pool")
     proxy.interfere = lambda method, _: method == "PUT" and 403
-    assert len(contents(opened(url))[1]) == 20 and bucket.keys("pool/") == ["00000.tar", "sizes.json"]
+    assert len(contents(opened(url))[1]) == 20
+    assert bucket.keys("pool/") == ["00000.tar", "sizes.json"]
 
 
 def test_a_network_fault_never_passes_for_a_damaged_shard(runs, bucket, proxy, shards, monkeypatch):
@@ -128,7 +131,8 @@ def test_a_web_server_is_read_by_ranges_or_in_sequence(tmp_path, shards):
         assert contents(opened(pattern, index_cache=str(tmp_path))) == contents(opened(shards))
         with pytest.raises(InputError, match=r"00004\.tar is missing"):
             opened(pattern.replace("3}", "4}"))
-        assert proxy.count("cut") and proxy.count("refused")
+        assert proxy.count("cut")
+        assert proxy.count("refused")
     with serve_folder(shards, ranges=False) as server, Proxy(server, cut=0.5) as proxy:
         pattern = f"{proxy.endpoint}/{{00000..00003}}.tar"
         with pytest.raises(InputError, match="Pass --stream"):
@@ -146,7 +150,8 @@ def test_resharding_between_buckets_gives_the_local_bytes_and_continues(
     words = ["reshard", "-i", url, "-o", f"{bucket.url}/out", "-s", f"{url}/subset.npy", *flags]
     monkeypatch.setenv("CLIPMILL_RETRY_SECONDS", "0")
     proxy.interfere = lambda method, path: method == "PUT" and path.endswith("out/00000003.tar") and 500
-    assert "has failed" in cli(*words, fails=1) and "is unfinished" in cli("inspect", f"{bucket.url}/out", fails=2)
+    assert "has failed" in cli(*words, fails=1)
+    assert "is unfinished" in cli("inspect", f"{bucket.url}/out", fails=2)
     proxy.interfere = lambda method, path: method == "PUT" and path.endswith("out/00000002.tar") and 500
     cli(*words, "--part", "0/2")
     cli(*words, "--part", "1/2")
@@ -173,7 +178,8 @@ def test_packing_between_buckets_gives_the_local_shards(bucket, cli, tmp_path, s
     shutil.make_archive(root / "loose", "gztar", root / "pictures")
     [local] = cli("pack", root / source, "-o", tmp_path / "local", "--json", "-j", 1)
     [remote] = cli("pack", f"{bucket.upload(root, 'in')}/{source}", "-o", f"{bucket.url}/out", "--json", "-j", 2)
-    assert remote == local and local["samples"] == 6
+    assert remote == local
+    assert local["samples"] == 6
     assert bucket.get("out/00000000.tar") == (tmp_path / "local/00000000.tar").read_bytes()
 
 
@@ -212,7 +218,8 @@ def test_a_copy_without_its_indexes_gets_them_before_step_one_and_needs_no_listi
     shutil.rmtree(tmp_path / "out/.clipmill-index")
     url = bucket.upload(tmp_path / "out", "out")
     proxy.interfere = lambda _, path: "list-type" in path and 403
-    assert len(opened(url)) == 6 and len(bucket.keys("out/.clipmill-index/")) == 3
+    assert len(opened(url)) == 6
+    assert len(bucket.keys("out/.clipmill-index/")) == 3
 
 
 def test_globs_match_in_a_bucket_what_they_match_on_disk(bucket, tmp_path):

@@ -59,8 +59,10 @@ def test_the_loaders_of_a_job_share_a_pass_between_them(tmp_path, monkeypatch, r
 def test_compressed_shards_train_and_resume_and_say_that_it_is_not_exact(runs, compressed, shards):
     options = {"train_data": f"{compressed}::{shards}", "max_steps": None, "epochs": 0.5, "workers": 1}
     job = runs.finish(ranks=2, stop_after_step=3, **options)
-    assert "does not continue it exactly" in job.stderr and "200 samples in 8 shard(s)" in job.stderr
-    assert runs.train(**options).finished and list(runs.series()) == list(range(1, 9))
+    assert "does not continue it exactly" in job.stderr
+    assert "200 samples in 8 shard(s)" in job.stderr
+    assert runs.train(**options).finished
+    assert list(runs.series()) == list(range(1, 9))
 
 
 def test_faults_of_a_stream_are_loud(runs, compressed, tmp_path, logged):

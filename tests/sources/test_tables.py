@@ -148,7 +148,8 @@ def test_rejected_rows_have_their_lines_and_reasons(root):
         "pics/a.png,a,b,5",
     ]
     listing = listed(root, "\n".join(["image,caption,id", *rows, "pics/a.png,é é,6\n"]).encode() + b"pics/a.png,\xe9,7")
-    assert len(listing) == 2 and json.loads(listing.read([0])[0].members["json"])["id"] == "1"
+    assert len(listing) == 2
+    assert json.loads(listing.read([0])[0].members["json"])["id"] == "1"
     expected = [
         "line 4: there is no file",
         "line 5 (pics/a.png): it has no caption",

@@ -73,7 +73,8 @@ def test_a_stale_size_table_is_reported_and_the_index_wins(tmp_path, logged):
     pair_shards(tmp_path, 6, shard_size=3)
     (tmp_path / "sizes.json").write_text(json.dumps({"00000.tar": 3, "00001.tar": 50, "00002.tar": 9}))
     assert len(source_of(tmp_path)) == 6
-    assert "00001.tar has 3 samples, not 50" in logged[0] and "00002.tar is listed with 9 samples" in logged[0]
+    assert "00001.tar has 3 samples, not 50" in logged[0]
+    assert "00002.tar is listed with 9 samples" in logged[0]
 
 
 def test_unexpected_extensions_are_refused_before_the_rest_is_indexed(tmp_path):
@@ -90,14 +91,16 @@ def test_incomplete_samples_are_counted_and_left_out(tmp_path, logged):
     with pytest.raises(InputError, match=r"(?s)1 of 10 samples lack.*such as 00002.*--max-damaged-fraction"):
         source_of(tmp_path, max_damaged_fraction=0.05)
     assert keys_of(source_of(tmp_path, max_damaged_fraction=0.1)) == [0, 1, 3, 4, 6, 7, 8, 9]
-    assert "1 of 10 samples lack" in logged[0] and "1 of 10 samples have an empty .txt" in logged[1]
+    assert "1 of 10 samples lack" in logged[0]
+    assert "1 of 10 samples have an empty .txt" in logged[1]
 
 
 def test_a_sample_with_a_huge_member_is_named_and_never_read(tmp_path, logged, monkeypatch):
     monkeypatch.setattr(index, "MAX_MEMBER_BYTES", 5000)
     pair_shards(tmp_path, 4, replace={1: {"jpg": bytes(5001), "txt": b"x"}})
     assert keys_of(source_of(tmp_path)) == [0, 2, 3]
-    assert logged[0].startswith("00001 in") and "has a member over" in logged[0]
+    assert logged[0].startswith("00001 in")
+    assert "has a member over" in logged[0]
 
 
 @pytest.mark.parametrize("already_read", [False, True])
