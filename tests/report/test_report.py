@@ -76,7 +76,8 @@ def write_metrics(folder, lines, tail=""):
 def test_every_launch_leaves_a_report_of_the_run_so_far(runs, classes):
     options = {"zeroshot_data": str(classes), "ema_decay": 0.5, "save_every_steps": 2}
     runs.train(stop_after_step=3, **options)
-    assert report_of(runs).figures()["steps"] == "3 of 8" and report_of(runs).root.find(".//img") is None
+    assert report_of(runs).figures()["steps"] == "3 of 8"
+    assert report_of(runs).root.find(".//img") is None
     assert runs.start(before=partial(sabotage.die_in_step, 6), **options).wait() == [-signal.SIGKILL]
     runs.train(**options)
     page = report_of(runs)
@@ -90,7 +91,8 @@ def test_every_launch_leaves_a_report_of_the_run_so_far(runs, classes):
     assert page.figures()["zeroshot_top1"] == f"{runs.series(key='eval/zeroshot_top1')[8]:.1%}"
     assert len(page.chart("zeroshot_top1").findall(".//polyline")) == 2
     shown = dict(page.rows("Options that are not the defaults"))
-    assert shown["--ema-decay"] == "0.5" and not shown.keys() & {"--wd", "--aug-cfg", "--fsdp", "--template"}
+    assert shown["--ema-decay"] == "0.5"
+    assert not shown.keys() & {"--wd", "--aug-cfg", "--fsdp", "--template"}
     prompts = {f"a photo of a {name.replace('_', ' ')}." for name in CLASSES}
     assert {line.text for line in page.root.iterfind(".//li/span")} <= prompts
 
@@ -107,7 +109,8 @@ def test_the_pictures_have_the_models_best_captions_and_all_text_stays_text(runs
     folder = runs.train("<i>run", global_batch_size=4, max_steps=3, **options).folder
     page = report_of(runs, "<i>run")
     assert not {element.tag for element in page.root.iter()} & {"script", "b", "i", "link", "a"}
-    assert page.root.find(".//h1").text == "<i>run" and page.root.find(".//article/p").text == MARKUP
+    assert page.root.find(".//h1").text == "<i>run"
+    assert page.root.find(".//article/p").text == MARKUP
     assert MARKUP in "".join(page.root.find(".//div[@class='cards']").itertext())
     assert not re.search(r"url\(|@import|href=", (folder / "report.html").read_text())
     assert page.figures()["skipped samples"] == str(len(runs.lines("<i>run", "damaged.jsonl"))) != "0"
@@ -174,7 +177,8 @@ def test_a_long_run_makes_a_small_page_that_still_shows_a_spike(tmp_path, cli):
     lines = ({"step": n, "samples_seen": 8 * n, "loss": losses.get(n, 1.0), **timing} for n in range(1, 100_001))
     cli("report", write_metrics(tmp_path / "long", lines, tail='{"step": 100001, "lo'), "-o", tmp_path / "long.html")
     page = Page(tmp_path / "long.html")
-    assert (tmp_path / "long.html").stat().st_size < 100_000 and page.figures()["steps"] == "100,000"
+    assert (tmp_path / "long.html").stat().st_size < 100_000
+    assert page.figures()["steps"] == "100,000"
     assert max(page.read_off("Loss", "polygon")) == pytest.approx(9, abs=0.01)
     assert page.read_off("Waiting for data", "polyline")[0] == pytest.approx(25, abs=0.1)
 

@@ -1,5 +1,6 @@
 """One picture of what the model will see."""
 
+import math
 import random
 import textwrap
 from pathlib import Path
@@ -34,7 +35,7 @@ def draw_contact_sheet(inspection: Inspection, path: Path, image_size: int) -> N
             cells.append((crop.resize((image_size, image_size), Image.Resampling.BICUBIC), caption))
 
     across, down = _CELL + _MARGIN, _CELL + _CAPTION_HEIGHT + _MARGIN
-    size = _COLUMNS * across + _MARGIN, max(1, -(-len(cells) // _COLUMNS)) * down + _MARGIN
+    size = _COLUMNS * across + _MARGIN, max(1, math.ceil(len(cells) / _COLUMNS)) * down + _MARGIN
     sheet = Image.new("RGB", size, (225, 225, 225))
     pen, font = ImageDraw.Draw(sheet), _font()
     for place, (crop, caption) in enumerate(cells):

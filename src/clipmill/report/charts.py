@@ -1,16 +1,13 @@
-"""Line charts in SVG. Labels are placed by percentages and only the curves stretch, so they suit any width."""
+"""The geometry of line charts. `templates/chart.html` draws them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
-from clipmill.report.markup import Markup, tag
-
 _MOST_POINTS = 300
 _MOST_DOTS = 40
-_SIDE = 1000  # of the curves' own square
 # Values that span more than this ratio get a logarithmic axis, where the chart allows one.
 _WIDEST_LINEAR_RATIO = 30
 
@@ -22,6 +19,15 @@ class Curve:
     xs: Sequence[float]
     ys: Sequence[float]
     is_dashed: bool = False
+
+    @property
+    def stride(self) -> int:
+        """How many values each drawn point stands for."""
+        return math.ceil(len(self.xs) / _MOST_POINTS)
+
+    @property
+    def dots(self) -> list[tuple[float, float]]:
+        return list(zip(self.xs, self.ys, strict=True)) if len(self.xs) <= _MOST_DOTS else []
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class _Axis:
     @classmethod
     def logarithmic(cls, low: float, high: float) -> Self:
         first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
-        return cls(first, last, [10.0**power for power in range(first, last + 1, -(-(last - first) // 5))], True)
+        return cls(first, last, [10.0**power for power in range(first, last + 1, math.ceil((last - first) / 5))], True)
 
     def share(self, value: float) -> float:
         return ((math.log10(value) if self.is_log else value) - self.low) / (self.high - self.low)
@@ -65,68 +71,49 @@ def percentage(share: float) -> str:
     return f"{100 * share:.4g}%"
 
 
-def draw_chart(
-    title: str,
-    curves: Sequence[Curve],
-    *,
-    last_x: float,
-    marks: Sequence[tuple[float, str]] = (),
-    label: Callable[[float], str] = short_number,
-    from_zero: bool = False,
-    may_be_log: bool = False,
-) -> Markup:
-    """Each of the `marks` is an upright line, given by its place and colour."""
-    low, high = min(min(curve.ys) for curve in curves), max(max(curve.ys) for curve in curves)
-    is_log = may_be_log and 0 < low < high / _WIDEST_LINEAR_RATIO
-    y = _Axis.logarithmic(low, high) if is_log else _Axis.linear(min(0, low) if from_zero else low, high)
-    x = _Axis.linear(0, max(1, last_x), least_gap=1, widens=False)
-
-    def across(value: float) -> str:
-        return f"{x.share(value):.2%}"
-
-    def down(value: float) -> str:
-        return f"{1 - y.share(value):.2%}"
-
-    dots = (
-        tag(
-            "circle",
-            tag("title", f"{curve.label}: {label(value)} at {at:,.0f}"),
-            cx=across(at),
-            cy=down(value),
-            r=2.5,
-            class_=curve.colour,
-        )
-        for curve in curves
-        if len(curve.xs) <= _MOST_DOTS
-        for at, value in zip(curve.xs, curve.ys, strict=True)
-    )
-    upright = dict.fromkeys((f"{x.share(at):.1%}", colour) for at, colour in marks if at <= x.high)
-    plot = tag(
-        "svg",
-        (tag("line", x1=0, x2="100%", y1=down(tick), y2=down(tick), class_="rule") for tick in y.ticks),
-        (tag("text", label(tick), x=-8, y=down(tick), dy=4, text_anchor="end") for tick in y.ticks),
-        (tag("text", short_number(tick), x=across(tick), y="100%", dy=18, text_anchor="middle") for tick in x.ticks),
-        (tag("line", x1=at, x2=at, y1=0, y2="100%", class_=f"restart {colour}") for at, colour in upright),
-        tag("svg", (_paths(c, x, y) for c in curves), viewBox=f"0 0 {_SIDE} {_SIDE}", preserveAspectRatio="none"),
-        dots,
-        role="img",
-        aria_label=title,
-    )
-    heading = tag("figcaption", title, tag("small", "log scale") if is_log else None)
-    return tag("figure", heading, tag("div", plot, class_="plot"), class_="chart")
+@dataclass(frozen=True)
+class Style:
+    label: Callable[[float], str] = short_number
+    from_zero: bool = False
+    may_be_log: bool = False
 
 
-def _paths(curve: Curve, x: _Axis, y: _Axis) -> Iterator[Markup]:
-    """A long curve is the means of its stretches, over a band from their least to their most, so that spikes show."""
-    size = -(-len(curve.xs) // _MOST_POINTS)
-    stretches = [slice(start, start + size) for start in range(0, len(curve.xs), size)]
-    places = [f"{_SIDE * x.share(fmean(curve.xs[part])):.0f}" for part in stretches]
+class Chart:
+    SIDE = 1000  # of the curves' own square
 
-    def points(summary: Callable[[Sequence[float]], float]) -> list[str]:
-        heights = (_SIDE * (1 - y.share(summary(curve.ys[part]))) for part in stretches)
-        return [f"{place},{height:.0f}" for place, height in zip(places, heights, strict=True)]
+    def __init__(
+        self, title: str, curves: list[Curve], style: Style, last_x: float, restarts: list[tuple[int, str]]
+    ) -> None:
+        """Each of the `restarts` is an upright line, given by its place and colour."""
+        self.title = title
+        self.curves = curves
+        self.label = style.label
+        low, high = min(min(curve.ys) for curve in curves), max(max(curve.ys) for curve in curves)
+        if style.may_be_log and 0 < low < high / _WIDEST_LINEAR_RATIO:
+            self.y = _Axis.logarithmic(low, high)
+        else:
+            self.y = _Axis.linear(min(0, low) if style.from_zero else low, high)
+        self.x = _Axis.linear(0, max(1, last_x), least_gap=1, widens=False)
+        self.restarts = dict.fromkeys((f"{self.x.share(x):.1%}", colour) for x, colour in restarts if x <= self.x.high)
 
-    if size > 1:
-        yield tag("polygon", points=" ".join(points(max) + points(min)[::-1]), class_=curve.colour)
-    kind = curve.colour + " dashed" * curve.is_dashed
-    yield tag("polyline", tag("title", curve.label), points=" ".join(points(fmean)), class_=kind)
+    def across(self, x: float) -> str:
+        return f"{self.x.share(x):.2%}"
+
+    def down(self, y: float) -> str:
+        return f"{1 - self.y.share(y):.2%}"
+
+    def line(self, curve: Curve) -> str:
+        """A long curve is drawn as the means of its stretches."""
+        return " ".join(self._points(curve, fmean))
+
+    def band(self, curve: Curve) -> str:
+        """From the least to the most of each stretch, so that spikes show."""
+        return " ".join(self._points(curve, max) + self._points(curve, min)[::-1])
+
+    def _points(self, curve: Curve, summary: Callable[[Sequence[float]], float]) -> list[str]:
+        points = []
+        for start in range(0, len(curve.xs), curve.stride):
+            stretch = slice(start, start + curve.stride)
+            x, y = self.x.share(fmean(curve.xs[stretch])), self.y.share(summary(curve.ys[stretch]))
+            points.append(f"{self.SIDE * x:.0f},{self.SIDE * (1 - y):.0f}")
+        return points

@@ -3,7 +3,6 @@
 import base64
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from clipmill.errors import first_line
 from clipmill.storage.files import publish_text
@@ -51,19 +50,14 @@ def read_gallery(folder: Place, last_step: int) -> Gallery | None:
         stored = json.loads(path.read_bytes())
         if stored["clipmill_gallery"] > FORMAT_VERSION:
             raise ValueError("it is from a newer clipmill")
-        cards = [
-            Card(base64.b64decode(card["jpeg"]), list(map(_line, card["lines"])), card["note"])
-            for card in stored["cards"]
-        ]
+        cards = []
+        for card in stored["cards"]:
+            lines = [Line(**line) for line in card["lines"]]
+            if not all(isinstance(line.colour, int | None) for line in lines):
+                raise ValueError("a colour is not a number")
+            cards.append(Card(base64.b64decode(card["jpeg"]), lines, card["note"]))
         gallery = Gallery(stored["title"], stored["explanation"], cards, bool(stored.get("is_wide")))
         return gallery if stored["step"] == last_step else None
     except (ValueError, KeyError, TypeError) as error:
         log.warning(f"The report leaves {path} out: {first_line(error)}.")
         return None
-
-
-def _line(stored: dict[str, Any]) -> Line:
-    line = Line(**stored)
-    if not isinstance(line.colour, int | None):
-        raise ValueError("a colour is not a number")
-    return line

@@ -1,19 +1,16 @@
 """What a run folder says about its run."""
 
-import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from clipmill.errors import InputError
 from clipmill.options.yaml_files import read_options
 from clipmill.report.gallery import Gallery, read_gallery
 from clipmill.report.launches import Launch, read_launches
 from clipmill.report.scores import PREFIX
-from clipmill.storage.files import on_disk, open_stream
-from clipmill.storage.journal import DAMAGED, METRICS, REJECTED, Journal
+from clipmill.storage.files import on_disk
+from clipmill.storage.journal import DAMAGED, METRICS, REJECTED, Journal, read_json_lines
 from clipmill.storage.urls import Place
 
 WAITING = "waiting"  # the share of the time, which is worked out from `data_wait`
@@ -31,17 +28,16 @@ class Skipped:
     """Samples that training did not use."""
 
     count: int
-    examples: list[tuple[str, str]]  # where, and why
+    examples: list[tuple[str, str, str]]  # what became of it, where it is, and why
 
 
 @dataclass(frozen=True)
 class History:
     name: str
-    options: dict[str, Any]
+    options: dict[str, object]
     series: dict[str, Series]  # by the keys of `metrics.jsonl`, without nulls
     launches: list[Launch]
-    replaced: Skipped
-    left_out: Skipped
+    skipped: Skipped
     gallery: Gallery | None
 
     @property
@@ -70,19 +66,8 @@ def read_history(folder: Place, name: str) -> History:
     elif not (folder / METRICS).is_file():
         raise InputError(f"{folder} has no config.yaml and no {METRICS}. Give a run folder: <output-dir>/<name>.")
     series = _read_series(folder)
-    replaced = (
-        (f"{line.get('key')} in {line.get('origin')}", str(line.get("reason")))
-        for line in Journal(folder / DAMAGED).entries()
-    )
-    return History(
-        name,
-        options,
-        series,
-        read_launches(folder),
-        _tally(replaced),
-        _tally(_rejections(folder / REJECTED)),
-        read_gallery(folder, _last_step(series)),
-    )
+    gallery = read_gallery(folder, _last_step(series))
+    return History(name, options, series, read_launches(folder), _read_skipped(folder), gallery)
 
 
 def _read_series(folder: Place) -> dict[str, Series]:
@@ -104,21 +89,22 @@ def _last_step(series: dict[str, Series]) -> int:
     return max((each.steps[-1] for each in series.values()), default=0)
 
 
-def _rejections(path: Place) -> Iterator[tuple[str, str]]:
-    if path.is_file():
-        with open_stream(path) as file:
-            for line in file:
-                try:
-                    problem = json.loads(line)
-                    yield str(problem["where"]), str(problem["reason"])
-                except (ValueError, KeyError, TypeError):
-                    continue
-
-
-def _tally(samples: Iterator[tuple[str, str]]) -> Skipped:
-    count, examples = 0, Counter[tuple[str, str]]()
-    for sample in samples:
-        count += 1
-        if sample in examples or len(examples) < _EXAMPLES:
-            examples[sample] += 1
-    return Skipped(count, [(where + f" ({n:,} times)" * (n > 1), why) for (where, why), n in examples.items()])
+def _read_skipped(folder: Place) -> Skipped:
+    replaced = (
+        (f"{line.get('key')} in {line.get('origin')}", str(line.get("reason")))
+        for line in Journal(folder / DAMAGED).entries()
+    )
+    left_out = (
+        (str(line["where"]), str(line["reason"]))
+        for line in read_json_lines(folder / REJECTED)
+        if "where" in line and "reason" in line
+    )
+    count, examples = 0, []
+    for fate, samples in (("replaced", replaced), ("left out", left_out)):
+        first = Counter[tuple[str, str]]()
+        for sample in samples:
+            count += 1
+            if sample in first or len(first) < _EXAMPLES:
+                first[sample] += 1
+        examples += [(fate, f"{where} ({n:,} times)" if n > 1 else where, why) for (where, why), n in first.items()]
+    return Skipped(count, examples)

@@ -24,22 +24,27 @@ class Journal:
             file.writelines(_line({"step": step, **entry}) for entry in entries)
 
     def entries(self) -> Iterator[dict[str, Any]]:
-        if not self.path.is_file():
-            return
-        with open_stream(self.path) as file:
-            for line in file:
-                try:
-                    entry = json.loads(line)
-                except ValueError:
-                    continue  # the end of a line that a killed job was writing
-                if isinstance(entry, dict) and isinstance(entry.get("step"), int):
-                    yield entry
+        return (entry for entry in read_json_lines(self.path) if isinstance(entry.get("step"), int))
 
     def rewind_to(self, step: int) -> None:
         """Forget the steps that a resumed run will take again."""
         if self.path.exists():
             with publish(self.path) as file:
                 file.writelines(_line(entry).encode() for entry in self.entries() if entry["step"] <= step)
+
+
+def read_json_lines(path: Place) -> Iterator[dict[str, Any]]:
+    """Nothing for a missing file."""
+    if not path.is_file():
+        return
+    with open_stream(path) as file:
+        for line in file:
+            try:
+                entry = json.loads(line)
+            except ValueError:
+                continue  # the end of a line that a killed job was writing
+            if isinstance(entry, dict):
+                yield entry
 
 
 def write_problems(path: Place, problems: Iterable[Problem]) -> None:
