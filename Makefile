@@ -1,6 +1,8 @@
 # Each target makes .venv and installs what it needs. To use an environment of your own: make test RUN=python
 PYTHON ?= python3
 RUN ?= .venv/bin/python
+# CI sets this to constraints.txt. Without it, pip takes the newest versions that pyproject.toml allows.
+CONSTRAINTS ?=
 needs = $(if $(filter .venv/bin/python,$(RUN)),.venv/.has-$(1))
 
 .PHONY: demo test test-slow test-cluster test-gpu gpu lint bench bench-reshard
@@ -45,7 +47,7 @@ bench-reshard: $(call needs,bench)
 .minio/bin/minio:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.minio" --override-channels --channel conda-forge minio-server
 
-.venv/.has-%: pyproject.toml
+.venv/.has-%: pyproject.toml $(CONSTRAINTS)
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --editable ".$(if $(filter clipmill,$*),,[$*])"
+	.venv/bin/pip install $(addprefix --constraint ,$(CONSTRAINTS)) --editable ".$(if $(filter clipmill,$*),,[$*])"
 	touch $@
