@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from clipmill.data.collages import Collages
+from clipmill.recipes.regions.collages import Collages
 from tools.fashion_mnist import CLASS_NAMES, TEMPLATE, read_idx
 
 SCENE_SIDE, CLOSE_UP_SIDE = 84, 28

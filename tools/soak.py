@@ -33,8 +33,8 @@ from clipmill.config.resolve import resolve
 from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch, Transform
 from clipmill.data.loader import StepLoader
-from clipmill.data.scenes import write_scenes
 from clipmill.engine.update import Update
+from clipmill.recipes.shared.scenes import write_scenes
 from clipmill.run.folder import RunFolder
 from clipmill.sources.records import Record
 from clipmill.storage.journal import METRICS, Journal

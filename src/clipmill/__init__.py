@@ -4,7 +4,7 @@ The names in `__all__` are the public interface. Submodules are internal and may
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from clipmill.config.scales import available_scales, get_scale_config
@@ -42,7 +42,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # Lazy, so that `clipmill --help` does not wait for torch.
     if name not in _HOMES:
         raise AttributeError(f"module 'clipmill' has no attribute {name!r}")

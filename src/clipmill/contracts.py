@@ -13,8 +13,11 @@ from clipmill.errors import ClipmillError
 from clipmill.sources.records import Record
 
 Batch = dict[str, Tensor]
+Json = dict[str, Any]  # plain values, as a file stores them
+ParameterGroup = dict[str, Any]  # as torch's optimizers take it
 # In a replay, the batch holds the first pass's features that need no gradient, under this prefix and their names.
 FIXED = "fixed/"
+RECIPE_PREFIX = "recipe:"  # before the names of the weights that are not the model's
 # Scores a model on every rank together. The names follow `eval/` in the metrics.
 Evaluator = Callable[[nn.Module], dict[str, float]]
 # What a rank does when it is not computing.
@@ -72,7 +75,7 @@ class StepData(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    features: dict[str, Tensor]  # one row for each sample: the inputs of `joint_loss`
+    features: dict[str, Tensor]  # the inputs of `joint_loss`, each with any number of rows and any dtype
     sums: dict[str, Tensor]  # scalar loss terms, not yet divided by their counts
 
 
@@ -83,6 +86,7 @@ class Objective(nn.Module, ABC):
     """
 
     has_joint_loss = True
+    one_row_per_sample = False  # of every feature. If so, the ranks need not exchange their row counts
 
     def prepare(self, batch: Batch) -> Batch:
         """Work without gradients that is done once for each micro-batch, such as running a frozen teacher."""
@@ -97,7 +101,10 @@ class Objective(nn.Module, ABC):
         """Every parameter that `joint_loss` needs must leave here as a feature, so that it counts once."""
 
     def joint_loss(self, features: dict[str, Tensor], rows: range) -> Tensor:
-        """The share of a cross-sample loss that falls to `rows`. The shares of all rows add up to the loss."""
+        """The share of a cross-sample loss that falls to the samples in `rows`. All shares add up to the loss.
+
+        Each feature has the rows of the whole global batch, in the order of their samples.
+        """
         raise NotImplementedError
 
     def sharding_units(self) -> Sequence[nn.Module]:
@@ -115,23 +122,52 @@ class Objective(nn.Module, ABC):
         return {}
 
 
-class Average(Protocol):
+class MovingAverage(Protocol):
     """A moving average of the trainable parameters."""
 
     weights: dict[str, Tensor]  # by name; shards under FSDP
     mass: Tensor  # how far it has filled up, from 0 to 1
 
 
+@dataclass(frozen=True)
+class Weights:
+    """What a run trains and stores: the model, and whatever else the objective has, such as an extra head."""
+
+    model: nn.Module
+    objective: nn.Module
+
+    def of_recipe(self) -> dict[str, Tensor]:
+        """The objective's own trainable parameters and buffers, named with `RECIPE_PREFIX`."""
+        in_model = {*self.model.parameters(), *self.model.buffers()}
+        return {
+            RECIPE_PREFIX + name: tensor
+            for name, tensor in self.objective.state_dict(keep_vars=True).items()
+            if isinstance(tensor, Tensor) and tensor not in in_model
+            if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+        }
+
+    def parameters(self, remove_duplicate: bool = True) -> dict[str, Tensor]:
+        """By name. A tied parameter has several names, of which `remove_duplicate` keeps the first."""
+        unique = {
+            RECIPE_PREFIX + name for name, _ in self.objective.named_parameters(remove_duplicate=remove_duplicate)
+        }
+        own = {name: tensor for name, tensor in self.of_recipe().items() if name in unique}
+        return {**dict(self.model.named_parameters(remove_duplicate=remove_duplicate)), **own}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.model.state_dict() | {name: tensor.detach() for name, tensor in self.of_recipe().items()}
+
+
 @dataclass
 class TrainState:
     """All that changes during a run. The data position and every random state follow from `step`."""
 
-    model: nn.Module
+    weights: Weights
     optimizer: torch.optim.Optimizer
-    guard: nn.Module  # the loss scale and the counts of skipped steps
+    loss_scaler: nn.Module  # the loss scale and the counts of skipped steps
     step: int = 0  # updates completed
     damaged_samples: int = 0
-    average: Average | None = None
+    ema: MovingAverage | None = None
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,7 @@ class World:
     rank: int = 0
     size: int = 1
     # Host values travel over gloo, so that agreeing on them never waits for a GPU.
-    host_group: Any = None
+    host_group: dist.ProcessGroup | None = None
     watchdog: Watchdog | None = None
 
     @property
@@ -78,37 +78,39 @@ class World:
         """Every rank's value, on every rank."""
         if not self.is_distributed:
             return [value]
-        values: list[Any] = [None] * self.size
+        values = [value] * self.size
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def on_all(self, action: Callable[[], T]) -> list[T]:
         """Run `action` on every rank; all get all results, or raise the first `ClipmillError`."""
-        outcome: Any
+        outcome: T | ClipmillError
         try:
             outcome = action()
         except ClipmillError as error:
             outcome = error
         outcomes = self.gather(outcome)
-        for each in outcomes:
-            if isinstance(each, ClipmillError):
-                raise each
-        return outcomes
+        if errors := [each for each in outcomes if isinstance(each, ClipmillError)]:
+            raise errors[0]
+        return cast(list[T], outcomes)
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on the main rank; all ranks get its result, or raise its `ClipmillError`."""
         if not self.is_distributed:
             return action()
-        outcome: list[Any] = [None, None]
+        result: T | None = None
+        failure = None
         if self.is_main:
             try:
-                outcome[0] = action()
+                result = action()
             except ClipmillError as error:
-                outcome[1] = error
+                failure = error
+        outcome = [(result, failure)]
         dist.broadcast_object_list(outcome, src=0, group=self.host_group)
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
+        [(result, failure)] = outcome
+        if failure is not None:
+            raise failure
+        return cast(T, result)
 
 
 @contextmanager
@@ -138,7 +140,7 @@ def join_world(
             dist.init_process_group(
                 backend, store=meeting.for_groups, rank=place.rank, world_size=place.size, timeout=LONGEST_WAIT
             )
-        host_group: Any = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
+        host_group = new_host_group()
         if watchdog:
             watchdog.follow(dist.group.WORLD, host_group)
         yield World(device, dist.get_rank(), dist.get_world_size(), host_group, watchdog)
@@ -146,6 +148,10 @@ def join_world(
         dist.barrier(host_group)
     dist.barrier(host_group)  # rank 0 may take the store with it, so every watchdog stops first
     dist.destroy_process_group(None if watchdog else host_group)
+
+
+def new_host_group() -> dist.ProcessGroup:
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=LONGEST_WAIT))
 
 
 def split_evenly(rows: range, parts: int) -> list[range]:

@@ -1,13 +1,16 @@
-"""The types that outside code needs to plug in a data set, a captioner's parts or a whole recipe."""
+"""The types that outside code needs to plug in a data set, a decoder, a tokenizer or a whole recipe."""
 
 from clipmill.contracts import Augmenting, Batch, Objective, Outputs, Transform
 from clipmill.errors import DamagedSampleError
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.captioning.parts import Decoder, DecoderSizes, State, Tokenizer
-from clipmill.recipes import RECIPES
+from clipmill.options.base import Options
+from clipmill.recipes.lookup import builtin_recipes
 from clipmill.recipes.recipe import Evaluation, Method, Recipe
 from clipmill.sources.imported import Dataset
 from clipmill.sources.records import Record
+
+RECIPES = builtin_recipes()
 
 __all__ = [
     "RECIPES",
@@ -21,6 +24,7 @@ __all__ = [
     "Evaluation",
     "Method",
     "Objective",
+    "Options",
     "Outputs",
     "Recipe",
     "Record",

@@ -11,9 +11,9 @@ import torch
 import clipmill
 from clipmill.checkpoint.store import CheckpointStore
 from clipmill.errors import InputError
+from clipmill.extending import RECIPES
 from clipmill.hooks.evaluation import EvaluationHook
 from clipmill.models.weights import digest_of
-from clipmill.recipes import RECIPES
 
 SCORES = [0.1, 0.2, 0.5, 0.3, 0.5, 0.7, float("nan"), 0.6, 0.4]
 OFTEN = {"eval_every_steps": 1, "keep_checkpoints": 1}

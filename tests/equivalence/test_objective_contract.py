@@ -7,7 +7,7 @@ from torch import nn
 from clipmill.contracts import Objective, Outputs
 from clipmill.distributed import join_world
 from clipmill.engine.batch_split import BatchSplit
-from clipmill.engine.ddp import distribute
+from clipmill.engine.ddp import wrap_in_ddp
 from clipmill.engine.fsdp import shard
 from clipmill.engine.grad_cache import GradCache
 from tests.support.gradients import whole
@@ -64,7 +64,7 @@ def by_engine(has_joint_loss, micro_batches, sharded):
         if sharded:
             shard(toy, [], world)
         else:
-            distribute(grad_cache, world, batches, 0, static_graph=False)
+            wrap_in_ddp(grad_cache, world, batches, 0, static_graph=False)
         toy.calls = 0
         loss = grad_cache(batches, 0, loss_scale=torch.tensor(8.0))
         return loss, [whole(p.grad) / 8 for p in toy.parameters() if p.grad is not None], toy.calls

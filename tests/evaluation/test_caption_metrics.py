@@ -4,7 +4,7 @@ import pytest
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 
-from clipmill.evaluation.caption_metrics import caption_scores
+from clipmill.recipes.caption.caption_metrics import caption_scores
 
 
 @pytest.mark.parametrize("seed", range(6))

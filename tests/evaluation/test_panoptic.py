@@ -13,7 +13,7 @@ from PIL import Image
 from torchvision.transforms.functional import resize
 
 import clipmill
-from clipmill.evaluation.panoptic import REGION_METRICS, region_scores
+from clipmill.recipes.regions.panoptic import REGION_METRICS, region_scores
 from tests.support.processes import Job
 from tests.support.regions import coco_scenes, edited, padded_crop, weighted_model
 from tests.support.runs import command

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 import clipmill
 from clipmill.distributed import World
 from clipmill.evaluation import retrieval
-from clipmill.evaluation.retrieval import Gallery, recalls
+from clipmill.evaluation.retrieval import recalls
+from clipmill.report.gallery import Gallery
 from tests.support.processes import Job
 from tests.support.runs import command
 from tests.support.samples import WORDS, encode, picture, tar_bytes, write_tar

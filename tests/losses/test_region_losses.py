@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from clipmill.losses.regions import cosine_distance, divergence, federated_classes, federated_loss
+from clipmill.recipes.regions.losses import cosine_distance, divergence, federated_classes, federated_loss
 
 
 def test_identical_features_lose_nothing():

@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import torch
 
-from clipmill.config.captioning import SearchOptions
 from clipmill.errors import InputError
-from clipmill.models.captioning.lstm import AttentionLSTM
 from clipmill.models.captioning.parts import Decoder, DecoderSizes
-from clipmill.models.captioning.search import Search
-from clipmill.models.captioning.transformer import TransformerDecoder
+from clipmill.recipes.caption.beam_search import Search
+from clipmill.recipes.caption.lstm import AttentionLSTM
+from clipmill.recipes.caption.options import SearchOptions
+from clipmill.recipes.caption.transformer import TransformerDecoder
 
 START, END, UNKNOWN = range(3)
 WORDS = (3, 4, 5)

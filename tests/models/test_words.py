@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clipmill.errors import InputError
-from clipmill.models.captioning.vocabulary import WordVocabulary
-from clipmill.models.captioning.word_vectors import read_word_vectors
-from clipmill.words import JOIN, join_words, split_words
+from clipmill.recipes.caption.vocabulary import WordVocabulary
+from clipmill.recipes.caption.word_vectors import read_word_vectors
+from clipmill.recipes.caption.words import JOIN, join_words, split_words
 
 VECTORS = "the 0.5 -1 2e-1\nNaïve 1 2 3\n. . . 7 8 9\nat the.com 4 4 4\n10 1.5 0 0\ndog 3 2 1\nDog 9 9 9\n"
 WANTED = {"the": [0.5, -1, 0.2], "naïve": [1, 2, 3], "10": [1.5, 0, 0], "dog": [3, 2, 1], "Dog": [9, 9, 9]}

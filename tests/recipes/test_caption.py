@@ -15,7 +15,7 @@ from clipmill.config.resolve import resolve
 from clipmill.data.loader import read_rows
 from clipmill.distributed import World
 from clipmill.errors import InputError
-from clipmill.evaluation.caption_metrics import caption_scores
+from clipmill.recipes.caption.caption_metrics import caption_scores
 from tests.support.gradients import assembled, assert_same_gradients, engine_gradients
 from tests.support.published import tiny_encoders, tiny_transformers_model
 from tests.support.samples import TINY_CONVNEXT, TINY_RESNET, caption, encode, pair_shards, picture, tiny_model

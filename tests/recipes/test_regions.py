@@ -16,13 +16,13 @@ from PIL import Image
 import clipmill
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
-from clipmill.data.regions import GridCells, canvas_of, crops_of, enlarged, grid_shapes
-from clipmill.demos import regions as demo
 from clipmill.distributed import World
 from clipmill.engine.grad_cache import GradCache
-from clipmill.evaluation.panoptic import REGION_METRICS
 from clipmill.options.yaml_files import read_options, shipped_config
+from clipmill.recipes.regions import demos as demo
+from clipmill.recipes.regions.panoptic import REGION_METRICS
 from clipmill.recipes.regions.teachers import Teacher
+from clipmill.recipes.regions.transform import GridCells, canvas_of, crops_of, enlarged, grid_shapes
 from clipmill.report.gallery import read_gallery
 from clipmill.shards.writer import write_shards
 from tests.support.gradients import assembled, assert_same_gradients, engine_gradients, first_batches

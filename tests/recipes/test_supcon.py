@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from sklearn.neighbors import NearestNeighbors
 
 import clipmill
-from clipmill.data.samplers import GroupSampler
 from clipmill.losses import by_rows
+from clipmill.recipes.supcon.group_sampler import GroupSampler
 from clipmill.shards.writer import write_shards
 from tests.support.published import embed
 from tests.support.samples import encode, picture

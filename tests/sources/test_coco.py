@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clipmill.errors import InputError
-from clipmill.sources.annotated import REGION, add_regions, list_pictures
-from clipmill.sources.coco import read_coco
+from clipmill.recipes.regions.annotations import REGION, add_regions, list_pictures
+from clipmill.recipes.regions.class_names import read_embeddings, read_vocabulary
+from clipmill.recipes.regions.coco import read_coco
 from clipmill.sources.json_items import items_of_lists
-from clipmill.sources.vocabulary import read_embeddings, read_vocabulary
 from tests.support.regions import THINGS, coco_scenes, edited
 
 VALUES = st.recursive(

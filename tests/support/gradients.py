@@ -12,17 +12,18 @@ from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
 from clipmill.data.loader import StepLoader, read_rows
 from clipmill.distributed import World, join_world
-from clipmill.engine.ddp import distribute
+from clipmill.engine.ddp import wrap_in_ddp
 from clipmill.engine.precision import cuda_kernels
-from clipmill.run.assembly import assemble
+from clipmill.recipes.lookup import find_recipe
+from clipmill.run.build import build_run
 from clipmill.run.folder import RunFolder
 from clipmill.run.plan import plan_run
 
 
 def assembled(options, world):
     config = resolve(merge_layers(("", options)))
-    plan = plan_run(config, RunFolder.of(config), world)
-    parts = assemble(plan, world)
+    plan = plan_run(config, find_recipe(config), RunFolder.of(config), world)
+    parts = build_run(plan, world)
     return plan, parts, StepLoader(plan.data.source, plan.data.sampler(plan.config), parts.method.transform)
 
 
@@ -43,7 +44,7 @@ def engine_gradients(cases, device="cpu", backend=None):
             plan, parts, loader = assembled(options, world)
             [batches], grad_cache = first_batches(plan, loader, world), parts.update.grad_cache
             if world.is_distributed and not plan.config.fsdp:
-                distribute(grad_cache, world, batches, 0, static_graph=parts.update.static_graph)
+                wrap_in_ddp(grad_cache, world, batches, 0, static_graph=parts.update.static_graph)
             loss = grad_cache(batches, 0)
             trained = [(name, p) for name, p in parts.built.model.named_parameters() if p.requires_grad]
             gradients = {name: whole(p.grad).cpu() for name, p in trained}

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from clipmill.data.collages import Collages
+from clipmill.recipes.regions.collages import Collages
 from tests.support.samples import TINY_VIT, tiny_model
 
 THINGS = ["apple", "bear", "cable car", "daisy", "eel", "fox"]

@@ -11,7 +11,7 @@ from clipmill.checkpoint import background, checksum
 from clipmill.data.loader import StepLoader
 from clipmill.engine.update import Update
 from clipmill.errors import ClipmillError
-from clipmill.recipes.contrastive import Contrastive
+from clipmill.recipes.contrastive.recipe import Contrastive
 
 
 def before_steps(action):

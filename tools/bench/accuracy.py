@@ -21,8 +21,8 @@ from typing import NamedTuple
 from PIL import Image
 
 import clipmill.cli
-from clipmill.data.scenes import CLASS_NAMES, described_scenes
 from clipmill.options.yaml_files import shipped_config
+from clipmill.recipes.shared.scenes import CLASS_NAMES, described_scenes
 from clipmill.shards.writer import Sample, write_shards
 from tools.bench.end_to_end import with_peer_packages
 

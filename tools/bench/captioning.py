@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clipmill.config.captioning import SearchOptions
 from clipmill.losses.token_loss import token_losses, usual_chunk
 from clipmill.models.captioning.parts import Decoder, DecoderSizes
-from clipmill.models.captioning.search import Search
-from clipmill.models.captioning.transformer import TransformerDecoder
+from clipmill.recipes.caption.beam_search import Search
+from clipmill.recipes.caption.options import SearchOptions
+from clipmill.recipes.caption.transformer import TransformerDecoder
 
 # The decoder that goes with ViT-B-32, whose tower gives 50 vectors.
 SIZES = DecoderSizes(vocabulary=10_000, image_width=768, context_length=77, width=512, layers=12, heads=8)

@@ -21,7 +21,8 @@ from clipmill.distributed import join_world
 from clipmill.engine.precision import autocast, compute_dtype, cuda_kernels
 from clipmill.losses.clip import clip_loss
 from clipmill.losses.siglip import siglip_loss
-from clipmill.run.assembly import assemble
+from clipmill.recipes.lookup import find_recipe
+from clipmill.run.build import build_run
 from clipmill.run.folder import RunFolder
 from clipmill.run.plan import plan_run
 from tools.bench.end_to_end import Job
@@ -58,8 +59,8 @@ def step_cost(side: str, job: Job, steps: int) -> tuple[float, float, float]:
     with join_world(job.device) as world, cuda_kernels(world.device, deterministic=False):
         is_ours = side == "clipmill"
         own = config.model_copy(update={"fast_towers": is_ours, "torchcompile": is_ours and job.compiled})
-        plan = plan_run(own, RunFolder.of(own), world)
-        parts = assemble(plan, world)
+        plan = plan_run(own, find_recipe(own), RunFolder.of(own), world)
+        parts = build_run(plan, world)
         loader = StepLoader(plan.data.source, plan.data.sampler(plan.config), parts.method.transform)
         with loader.stream(range(steps), plan.split.micro_rows(0), 0, world.device) as data:
             batches = [step.micro_batches for step in data]

@@ -37,12 +37,12 @@ def _own_batches(flags: list[str]) -> Iterator[Any]:
     from clipmill.config.resolve import resolve
     from clipmill.data.loader import StepLoader
     from clipmill.distributed import join_world
-    from clipmill.run.assembly import assemble
+    from clipmill.run.build import build_run
     from clipmill.run.plan import plan_alone
 
     plan = plan_alone(resolve(merge_layers(("", dict(flag.split("=", 1) for flag in flags)))), 1)
     with join_world("cpu") as world:
-        loader = StepLoader(plan.data.source, plan.data.sampler(plan.config), assemble(plan, world).method.transform)
+        loader = StepLoader(plan.data.source, plan.data.sampler(plan.config), build_run(plan, world).method.transform)
         with loader.stream(range(plan.schedule.total_steps), plan.split.micro_rows(0), 0, world.device) as data:
             yield from data
 

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from clipmill.distributed import World
 from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.retrieval import RetrievalTask
 from clipmill.shards.writer import write_shards
+from clipmill.towers.tower import ClipModel
 
 SIDE = 4
 
@@ -61,7 +62,7 @@ def measure(pairs: int, width: int, siglip: bool = False) -> dict[str, Any]:
         transform=lambda image: torch.from_numpy(np.array(image)),
         tokenizer=lambda texts: torch.tensor([list(zlib.crc32(text.encode()).to_bytes(4)) for text in texts]),
     )
-    encoder = Encoder(TwoLayers(width, siglip), built, world, 256, config)
+    encoder = Encoder(cast(ClipModel, TwoLayers(width, siglip)), built, world, 256, config, {})
     with tempfile.TemporaryDirectory() as folder:
         write_shards(Path(folder), samples(pairs), 10_000)
         before, start = megabytes("VmRSS"), time.monotonic()

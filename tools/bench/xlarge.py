@@ -19,6 +19,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from clipmill.recipes.lookup import find_recipe
+
 RANKS = 1024
 SHARDS = 1_280_000
 SAMPLES_A_SHARD = 10_000
@@ -60,7 +62,7 @@ def plan_as_the_first_rank(folder: Path) -> None:
     imported, imported_mb = time.perf_counter(), _peak_mb()
     options: dict[str, Any] = {"scale": "xlarge", "train_data": folder, "output_dir": folder, "read_run": 32}
     config = resolve(TrainConfig(**options, device_memory=40))
-    plan = plan_run(config, RunFolder.of(config), World(torch.device("cuda"), rank=0, size=RANKS))
+    plan = plan_run(config, find_recipe(config), RunFolder.of(config), World(torch.device("cuda"), rank=0, size=RANKS))
     fingerprint = plan.data.describe()["fingerprint"]
     refs = plan.data.sampler(plan.config).refs(plan.schedule.total_steps - 1, plan.split.rows(0))
     ended = time.perf_counter()

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from clipmill.distributed import LONGEST_WAIT, World
+from clipmill.distributed import World, new_host_group
 from clipmill.errors import ClipmillError, first_line
 from clipmill.terminal import log
 
@@ -60,7 +60,7 @@ class Background:
 @contextmanager
 def open_background(world: World, patience: float | None) -> Iterator[Background]:
     """After an error, a job that is under way gets `patience` seconds to end, since other ranks may be gone."""
-    group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT) if world.is_distributed else None
+    group = new_host_group() if world.is_distributed else None
     background = Background(world, replace(world, host_group=group))
     try:
         yield background

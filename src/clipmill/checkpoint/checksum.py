@@ -9,10 +9,11 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import BinaryIO, Literal, cast
 
 import torch
 
+from clipmill.contracts import Json
 from clipmill.errors import ClipmillError
 from clipmill.storage.files import publish, read_ranges, status_of
 from clipmill.storage.urls import Place
@@ -36,7 +37,7 @@ class HashingWriter:
         self._held = b""
         self._size = 0
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         view = memoryview(data).cast("B")
         self.digest.update(view)
         self._size += len(view)
@@ -60,7 +61,7 @@ class HashingWriter:
 
 
 @contextmanager
-def hashing(file: BinaryIO, held_back: int = 0) -> Iterator[Any]:
+def hashing(file: BinaryIO, held_back: int = 0) -> Iterator[HashingWriter]:
     writer = HashingWriter(file, held_back)
     try:
         yield writer
@@ -68,9 +69,9 @@ def hashing(file: BinaryIO, held_back: int = 0) -> Iterator[Any]:
         raise writer.failure or error from None
 
 
-def save_sealed(contents: dict[str, Any], path: Place) -> None:
+def save_sealed(contents: Json, path: Place) -> None:
     with publish(path) as file, hashing(file, len(_NO_COMMENT)) as writer:
-        torch.save(contents, writer)
+        torch.save(contents, cast(BinaryIO, writer))
         file.write(_PREFIX + writer.digest.hexdigest().encode())
 
 

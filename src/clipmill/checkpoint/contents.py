@@ -1,31 +1,34 @@
 """What a checkpoint holds, and moving it into and out of a `TrainState`."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from clipmill.checkpoint.download import LocalCopy
 from clipmill.checkpoint.sharded import Moments, read_moments
-from clipmill.contracts import Average, TrainState
+from clipmill.contracts import RECIPE_PREFIX, Json, MovingAverage, TrainState
 from clipmill.distributed import World
+from clipmill.errors import InputError
+from clipmill.options.base import RawOptions
 from clipmill.storage.urls import Place
 from clipmill.towers.lora import merge_adapters, stock_name
 
 FORMAT_VERSION = 1
-AVERAGED_WEIGHTS = "state_dict_ema"
+EMA_WEIGHTS = "state_dict_ema"
 _UNMERGED = "_unmerged"  # after the key of some weights: their adapters, and what those adapt
+_OF_RECIPE = "_recipe"  # likewise: the weights that the recipe has beside the model
 
 
 @dataclass(frozen=True)
 class RunFacts:
     """The part of a checkpoint that does not change during a launch."""
 
-    config: dict[str, Any]  # the resolved options
-    model: dict[str, Any]  # architecture, preprocessing and tokenizer
-    data: dict[str, Any]  # fingerprint and counts
-    batch: dict[str, int]  # the split among ranks and micro-batches
+    config: RawOptions  # the resolved options
+    model: Json  # architecture, preprocessing and tokenizer
+    data: Json  # fingerprint and counts
+    batch: Json  # the split among ranks and micro-batches
     origin: str | None  # the file that --resume last started this run from
     start_digest: str | None = None  # of the weights before step 1
 
@@ -33,7 +36,7 @@ class RunFacts:
 @dataclass(frozen=True)
 class Checkpoint:
     path: Place
-    contents: dict[str, Any]  # its tensors are mapped from the file, so opening is cheap
+    contents: Json  # its tensors are mapped from the file, so opening is cheap
     local: LocalCopy
 
     @property
@@ -51,14 +54,15 @@ class Checkpoint:
 
     def restore(self, state: TrainState) -> None:
         """Into any layout, whichever one it was saved from."""
-        parameters = dict(state.model.named_parameters(remove_duplicate=False))
+        parameters = state.weights.parameters(remove_duplicate=False)
         weights = self._as_trained("state_dict")
-        shards = {name: _placed_like(p, weights[name]) for name, p in parameters.items() if isinstance(p, DTensor)}
-        state.model.load_state_dict(weights | shards)
-        state.guard.load_state_dict(self.contents["guard"])
+        shards = {name for name in weights if isinstance(parameters.get(name), DTensor)}
+        state.weights.model.load_state_dict(weights | {n: _placed_like(parameters[n], weights[n]) for n in shards})
+        self._restore_recipe_weights(state.weights.of_recipe())
+        state.loss_scaler.load_state_dict(self.contents["guard"])
         state.step, state.damaged_samples = self.step, self.contents["damaged_samples"]
-        if state.average:
-            self._restore_average(state.average)
+        if state.ema:
+            self._restore_ema(state.ema)
         # Moments are stored by name and the groups come from the options, so either may be rearranged.
         if "optimizer_state" in self.contents:
             moments = {
@@ -71,17 +75,34 @@ class Checkpoint:
             {parameters[name]: each for name, each in moments.items() if parameters[name].requires_grad}
         )
 
+    def recipe_weights(self, key: str = "state_dict") -> dict[str, Tensor]:
+        """What the recipe trained beside the model, under the names that its objective gives them."""
+        return self.contents.get(key + _OF_RECIPE, {})
+
+    @torch.no_grad()
+    def _restore_recipe_weights(self, live: dict[str, Tensor]) -> None:
+        """Any that the checkpoint lacks keep their initial values."""
+        for name, stored in self.recipe_weights().items():
+            tensor = live.get(RECIPE_PREFIX + name)
+            if tensor is None or tensor.shape != stored.shape:
+                raise InputError(
+                    f"Cannot resume {self.path}: its recipe had a {name} of shape {list(stored.shape)}, and now does "
+                    "not. Undo the change to the recipe or its options, or give a new --name."
+                )
+            tensor.copy_(_placed_like(tensor, stored))
+
     def _as_trained(self, key: str) -> dict[str, Tensor]:
         unmerged = self.contents.get(key + _UNMERGED, {})
         adapted = set(map(stock_name, unmerged))
         return {name: tensor for name, tensor in self.contents[key].items() if name not in adapted} | unmerged
 
-    def _restore_average(self, average: Average) -> None:
+    def _restore_ema(self, ema: MovingAverage) -> None:
         """If none was kept so far, it begins here."""
-        stored = self._as_trained(AVERAGED_WEIGHTS if AVERAGED_WEIGHTS in self.contents else "state_dict")
-        for name, weight in average.weights.items():
-            weight.copy_(_placed_like(weight, stored[name]))
-        average.mass.fill_(self.contents.get("ema_mass", 0.0))
+        key = EMA_WEIGHTS if EMA_WEIGHTS in self.contents else "state_dict"
+        stored = self._as_trained(key) | {RECIPE_PREFIX + name: t for name, t in self.recipe_weights(key).items()}
+        for name in ema.weights.keys() & stored.keys():
+            ema.weights[name].copy_(_placed_like(ema.weights[name], stored[name]))
+        ema.mass.fill_(self.contents.get("ema_mass", 0.0))
 
 
 @dataclass(frozen=True)
@@ -89,14 +110,15 @@ class Snapshot:
     """The state after a step, in host memory that training does not touch."""
 
     step: int
-    contents: dict[str, Any]  # empty but on the main rank
+    contents: Json  # empty but on the main rank
     parameter_names: list[str]
     sharded_moments: Moments | None  # this rank's part, if the checkpoint is to be a folder
 
 
 def capture(state: TrainState, facts: RunFacts, world: World, *, sharded: bool) -> Snapshot:
     """Every rank calls this."""
-    parameters, weights = dict(state.model.named_parameters()), _whole_on_main(state.model.state_dict(), world)
+    parameters = state.weights.parameters()
+    weights = _whole_on_main(state.weights.state_dict(), world)
     live = state.optimizer.state if sharded or world.is_main else {}
     moments = {name: _host_copy(live[parameter]) for name, parameter in parameters.items() if parameter in live}
     contents = {
@@ -105,31 +127,32 @@ def capture(state: TrainState, facts: RunFacts, world: World, *, sharded: bool) 
         "samples_seen": state.step * facts.batch["global_size"],
         "damaged_samples": state.damaged_samples,
         **_for_any_reader("state_dict", weights),
-        **_capture_average(state, weights, world),
+        **_capture_ema(state, weights, world),
         **({} if sharded else {"optimizer_state": moments}),
-        "guard": _host_copy(state.guard.state_dict()),
+        "guard": _host_copy(state.loss_scaler.state_dict()),
         "run": asdict(facts),
     }
-    return Snapshot(
-        state.step, contents if world.is_main else {}, list(map(stock_name, parameters)), moments if sharded else None
-    )
+    names = [stock_name(name) for name, _ in state.weights.model.named_parameters()]
+    return Snapshot(state.step, contents if world.is_main else {}, names, moments if sharded else None)
 
 
-def _capture_average(state: TrainState, weights: dict[str, Tensor], world: World) -> dict[str, Any]:
+def _capture_ema(state: TrainState, weights: dict[str, Tensor], world: World) -> dict[str, object]:
     """Buffers and frozen parameters are the tensors in `weights`, so the file holds them once."""
-    if state.average is None:
+    if state.ema is None:
         return {}
-    averaged = _whole_on_main(state.average.weights, world)
-    first_names = {parameter: name for name, parameter in state.model.named_parameters()}
-    aliases = {name: first_names[parameter] for name, parameter in state.model.named_parameters(remove_duplicate=False)}
+    averaged = _whole_on_main(state.ema.weights, world)
+    first_names = {parameter: name for name, parameter in state.weights.parameters().items()}
+    aliases = {name: first_names[p] for name, p in state.weights.parameters(remove_duplicate=False).items()}
     whole = {name: averaged.get(aliases.get(name, name), weight) for name, weight in weights.items()}
-    return {**_for_any_reader(AVERAGED_WEIGHTS, whole), "ema_mass": state.average.mass.item()}
+    return {**_for_any_reader(EMA_WEIGHTS, whole), "ema_mass": state.ema.mass.item()}
 
 
-def _for_any_reader(key: str, weights: dict[str, Tensor]) -> dict[str, Any]:
-    """Under the stock model's names, with adapters merged in. Resuming needs them apart."""
-    merged, unmerged = merge_adapters(weights)
-    return {key: merged} | ({key + _UNMERGED: unmerged} if unmerged else {})
+def _for_any_reader(key: str, weights: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """`key` has the stock model's weights, with adapters merged in. The rest lies apart, for resuming."""
+    merged, unmerged = merge_adapters({name: t for name, t in weights.items() if not name.startswith(RECIPE_PREFIX)})
+    own = {name.removeprefix(RECIPE_PREFIX): t for name, t in weights.items() if name.startswith(RECIPE_PREFIX)}
+    parts = {key: merged, key + _UNMERGED: unmerged, key + _OF_RECIPE: own}
+    return {name: part for name, part in parts.items() if part}
 
 
 def _whole_on_main(tensors: dict[str, Tensor], world: World) -> dict[str, Tensor]:

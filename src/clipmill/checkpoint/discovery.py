@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,6 +14,7 @@ from clipmill.checkpoint.contents import FORMAT_VERSION, Checkpoint
 from clipmill.checkpoint.download import LocalCopy, fetch, reading
 from clipmill.checkpoint.sharded import FOLDER_VERSION, HEAD, damaged_file
 from clipmill.checkpoint.store import LATEST, CheckpointStore, head_of
+from clipmill.contracts import Json
 from clipmill.distributed import World
 from clipmill.errors import InputError
 from clipmill.storage.urls import Place
@@ -96,7 +96,7 @@ def _examine(path: Place, world: World, to_resume: bool) -> tuple[LocalCopy, str
 
 
 def _open(path: Place, local: LocalCopy, world: World) -> Checkpoint:
-    contents: dict[str, Any] = {}
+    contents: Json = {}
 
     def read() -> None:
         with reading(path, "Every node must see the run folder: put it on a shared disk or in a bucket"):
@@ -106,7 +106,7 @@ def _open(path: Place, local: LocalCopy, world: World) -> Checkpoint:
     return Checkpoint(path, contents, local)
 
 
-def _contents(path: Place, local: Path) -> dict[str, Any]:
+def _contents(path: Place, local: Path) -> Json:
     contents = _load(head_of(local))
     folder_version = contents.get("folder", {}).get("format", 0)
     for version, known in ((contents["clipmill_format"], FORMAT_VERSION), (folder_version, FOLDER_VERSION)):
@@ -133,5 +133,5 @@ def _folder_of(weights: Checkpoint) -> Place | None:
     return next((folder for folder in folders if have_same_seal(folder / HEAD, weights.local.path)), None)
 
 
-def _load(path: Place) -> Any:
+def _load(path: Place) -> Json:
     return torch.load(str(path), map_location="cpu", weights_only=True, mmap=True)

@@ -4,12 +4,14 @@ The head is a sealed file with all the rest, the whole weights included, and the
 """
 
 import hashlib
+import io
+import os
 import pickle
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -17,6 +19,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 
 from clipmill.checkpoint.checksum import hashing
+from clipmill.contracts import Json
 from clipmill.distributed import World
 from clipmill.errors import InputError
 from clipmill.storage.files import publish
@@ -41,7 +44,7 @@ _METADATA_MAY_NAME = {
 warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable")
 
 
-def write_moments(moments: Moments, folder: Place, world: World) -> dict[str, Any]:
+def write_moments(moments: Moments, folder: Place, world: World) -> Json:
     """Every rank calls this, and writes its part. Returns what the head must say of the files."""
     writer = _Writer(folder)
     flat = {f"{name}/{kind}": moment for name, each in moments.items() for kind, moment in each.items()}
@@ -53,7 +56,7 @@ def write_moments(moments: Moments, folder: Place, world: World) -> dict[str, An
     return {"format": FOLDER_VERSION, "sha256": digests}
 
 
-def damaged_file(folder: Path, description: Mapping[str, Any]) -> str | None:
+def damaged_file(folder: Path, description: Json) -> str | None:
     """The name of a file that is missing, or not as the head describes it."""
 
     def digest_of(name: str) -> str | None:
@@ -72,7 +75,8 @@ def read_moments(folder: Path, parameters: Mapping[str, Tensor]) -> Moments:
     for key, stored in reader.read_metadata().state_dict_metadata.items():
         name, _, kind = key.rpartition("/")
         like = parameters[name]
-        flat[key] = torch.zeros_like(like) if stored.size else torch.zeros((), device=like.device)
+        is_scalar = isinstance(stored, dcp.TensorStorageMetadata) and not stored.size
+        flat[key] = torch.zeros((), device=like.device) if is_scalar else torch.zeros_like(like)
         moments.setdefault(name, {})[kind] = flat[key]
     dcp.load(flat, storage_reader=reader, no_dist=True)
     return moments
@@ -86,19 +90,19 @@ class _PublishedFiles(FileSystem):
         self._folder = folder
 
     @contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[io.IOBase]:
         name = Path(path).name.removesuffix(".tmp")
         with publish(self._folder / name) as file, hashing(file) as writer:
-            yield writer
+            yield cast(io.IOBase, writer)
         self.digests[name] = writer.digest.hexdigest()
 
-    def exists(self, path: Any) -> bool:
+    def exists(self, path: str | os.PathLike[str]) -> bool:
         return False
 
-    def mkdir(self, path: Any) -> None:
+    def mkdir(self, path: str | os.PathLike[str]) -> None:
         """The store has made it."""
 
-    def rename(self, path: Any, new_path: Any) -> None:
+    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
         """It has its final name already."""
 
 
@@ -112,7 +116,7 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _Reader(dcp.FileSystemReader):
-    def read_metadata(self, *_: Any, **__: Any) -> Any:
+    def read_metadata(self, *_: object, **__: object) -> dcp.Metadata:
         path = Path(self.path, _METADATA)
         with open(path, "rb") as file:
             try:
@@ -122,7 +126,7 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if name not in _METADATA_MAY_NAME.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}")
         return super().find_class(module, name)

@@ -7,18 +7,20 @@ import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import NoReturn
 
 import clipmill
 from clipmill.cluster.mailbox import Mailbox
 from clipmill.errors import ClipmillError, InputError, did_you_mean
+from clipmill.registry import RECIPE_COMMANDS
 from clipmill.terminal import printable, show_logs
 
 COMMANDS = {
     "demo": "draw a small data set, train on it and evaluate",
     "train": "train or resume a run",
     "eval": "measure zero-shot accuracy, retrieval or DataComp's suite",
-    "caption": "describe pictures with a captioner or a CoCa model",
+    **{name: command.purpose for name, command in RECIPE_COMMANDS.items()},
     "export": "write a model as a folder that another library loads",
     "report": "draw one or several runs on a page",
     "samples": "list the samples of one step of a run",
@@ -30,6 +32,7 @@ COMMANDS = {
     "submit": "send training, evaluation or resharding to SLURM",
     "supervise": "in a SLURM script, run a command and requeue the job when it should go on",
 }
+_HELP_FLAGS = {"-h", "--help"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,7 +72,7 @@ def _exit_code_of(words: list[str]) -> int:
 
 def build_parser(command: str) -> argparse.ArgumentParser:
     parser = _Parser(prog=f"clipmill {command}", description=COMMANDS[command], allow_abbrev=False)
-    import_module(f"clipmill.cli.{command}").add_arguments(parser)
+    _module_of(command).add_arguments(parser)
     return parser
 
 
@@ -78,12 +81,15 @@ def parse_command(command: str, words: list[str]) -> argparse.Namespace:
     parser = build_parser(command)
     end = words.index("--") if "--" in words else len(words)
     own = [re.sub(r"^--\w[\w-]*(?==|$)", lambda flag: flag.group().replace("_", "-"), word) for word in words[:end]]
-    _refuse_unknown_flags(own, parser, is_open_clips=command == "train")
+    if command in ("train", "demo") and (_HELP_FLAGS & set(own) or _unknown_flags(own, parser)):
+        _module_of("train").add_flags_of_recipe(parser, [word for word in own if word not in _HELP_FLAGS])
+    if unknown := _unknown_flags(own, parser):
+        _refuse_flag(unknown[0], parser, command)
     return parser.parse_args(own + words[end:])
 
 
 def _dispatch(words: list[str]) -> None:
-    if not words or words[0] in ("-h", "--help"):
+    if not words or words[0] in _HELP_FLAGS:
         commands = "".join(f"\n  {name:<9} {purpose}" for name, purpose in COMMANDS.items())
         print(f"usage: clipmill COMMAND [options]\n{commands}\n\n`clipmill COMMAND --help` lists a command's options.")
         return
@@ -93,20 +99,27 @@ def _dispatch(words: list[str]) -> None:
         return
     if command not in COMMANDS:
         raise InputError(f"{command} is not a command.{did_you_mean(command, COMMANDS)} See `clipmill --help`.")
-    import_module(f"clipmill.cli.{command}").run(parse_command(command, words))
+    _module_of(command).run(parse_command(command, words))
 
 
-def _refuse_unknown_flags(words: list[str], parser: argparse.ArgumentParser, *, is_open_clips: bool) -> None:
+def _module_of(command: str) -> ModuleType:
+    return import_module(RECIPE_COMMANDS[command].module if command in RECIPE_COMMANDS else f"clipmill.cli.{command}")
+
+
+def _unknown_flags(words: list[str], parser: argparse.ArgumentParser) -> list[str]:
+    flags = (word.partition("=")[0] for word in words)
+    return [flag for flag in flags if re.fullmatch(r"--[\w-]+", flag) and flag not in parser._option_string_actions]
+
+
+def _refuse_flag(flag: str, parser: argparse.ArgumentParser, command: str) -> NoReturn:
     from clipmill.options.open_clip_compat import refuse_if_missing
 
-    known = parser._option_string_actions
-    for word in words:
-        flag = word.partition("=")[0]
-        if re.fullmatch(r"--[\w-]+", flag) and flag not in known:
-            if is_open_clips:
-                refuse_if_missing(flag[2:].replace("-", "_"))
-            hint = " The command to run goes after --." * (" -- " in (parser.usage or ""))
-            raise InputError(f"{flag} is not an option of `{parser.prog}`.{did_you_mean(flag, known)}{hint}")
+    if command == "train":
+        refuse_if_missing(flag[2:].replace("-", "_"))
+    hint = did_you_mean(flag, parser._option_string_actions)
+    if " -- " in (parser.usage or ""):
+        hint += " The command to run goes after --."
+    raise InputError(f"{flag} is not an option of `{parser.prog}`.{hint}")
 
 
 def _fail(message: str, exit_code: int) -> int:

@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Callable
-from typing import Any
 
 from clipmill.config.flags import add_flags, typed_options
 from clipmill.config.layers import merge_layers
@@ -12,10 +11,11 @@ from clipmill.options.common import READING_OPTIONS
 from clipmill.parallel import usable_cores
 
 
-def number_in(low: float, high: float = float("inf"), kind: type = int) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
+def number_in(low: float, high: float = float("inf"), kind: type = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
         if not low <= (value := kind(text)) <= high:
-            raise argparse.ArgumentTypeError(f"must be at least {low}" + f" and at most {high}" * (high < float("inf")))
+            most = f" and at most {high}" if high < float("inf") else ""
+            raise argparse.ArgumentTypeError(f"must be at least {low}{most}")
         return value
 
     return number
@@ -23,16 +23,22 @@ def number_in(low: float, high: float = float("inf"), kind: type = int) -> Calla
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
     names = "-j", "--num-workers", "--workers"
-    parser.add_argument(*names, type=number_in(0), default=usable_cores(), metavar="N", help="(default: all cores)")
+    parser.add_argument(
+        *names,
+        type=number_in(0),
+        default=usable_cores(),
+        metavar="N",
+        help="Number of processes (default: one for each core)",
+    )
 
 
 def add_allow_import(parser: argparse.ArgumentParser) -> None:
-    purpose = "import this package.module:name or file.py:name where the stored model or run needs it; repeatable"
+    purpose = "Allow a stored model or run to import this package.module:name or file.py:name. Repeat it for several"
     parser.add_argument("--allow-import", action="append", default=[], metavar="PATH", help=purpose)
 
 
 def add_reading_flags(parser: argparse.ArgumentParser, *others: str) -> None:
-    parser.add_argument("--template", nargs="+", action="extend", metavar="TEXT", help="the same as --caption-template")
+    parser.add_argument("--template", nargs="+", action="extend", metavar="TEXT", help="The same as --caption-template")
     add_flags(parser, *READING_OPTIONS, *others)
 
 

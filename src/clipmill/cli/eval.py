@@ -1,18 +1,17 @@
 import argparse
 import json
 from functools import partial
-from typing import Any
 
 from clipmill.cli.arguments import add_allow_import, number_in
-from clipmill.config.captioning import SearchOptions
 from clipmill.config.flags import add_flags, typed_options
 from clipmill.config.layers import merge_layers
-from clipmill.config.regions import EVALUATING_REGIONS, PanopticOptions
+from clipmill.config.resolve import with_absolute_paths
 from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
-from clipmill.options.base import flag_of
+from clipmill.options.base import RawOptions, changed_among, flag_of
 from clipmill.options.common import READING_OPTIONS, ModelOptions
-from clipmill.options.paths import absolute
+from clipmill.options.paths import absolute, absolute_sources
+from clipmill.registry import RECIPE_EVAL_OPTIONS, RECIPE_TASKS
 from clipmill.report.scores import is_fraction
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import is_first_process, log, printable
@@ -20,7 +19,6 @@ from clipmill.terminal import is_first_process, log, printable
 _SETS = ("imagenet_val", "imagenet_v2", "val_data")
 _MODEL_FLAGS = [name for name in ModelOptions.model_fields if name not in ("model", "pretrained_image")]
 _READING_FLAGS = [*READING_OPTIONS, "caption_per_line", "max_damaged_fraction"]
-_READING_FLAGS += ["group_key", "val_section", "section_field", "folder_field", "items_field"]
 _OTHER_FLAGS = ["batch_size", "workers", "device", "deterministic", "cache_dir", "index_cache"]
 _SUITE_FLAGS = ("train_output_dir", "use_model", "data_dir", "tasklist", "output_dir")
 _LEADERBOARD_FLAGS = (
@@ -34,15 +32,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "%(prog)s MODEL --data DATA [options]\n       %(prog)s --train-output-dir RUN --data-dir DIR [options]"
     )
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="a run folder, a checkpoint, or what `train --model` takes")
-    add("--data", action="append", default=[], help="images with classes, captions or regions; repeatable")
+    add("model", nargs="?", metavar="MODEL", help="A run folder, a checkpoint, or what `train --model` takes")
+    add(
+        "--data",
+        action="append",
+        default=[],
+        help="Images with classes, captions or other labels. Repeat it for several",
+    )
     add(
         "--task",
-        choices=["classification", "retrieval", "groups", "regions"],
-        help="what --data is for (default: recognised)",
+        choices=["classification", "retrieval", *RECIPE_TASKS],
+        help="What --data is for (default: recognised)",
     )
-    add("--json", action="store_true", help="one JSON line for each data set")
-    add("--ema", action="store_true", help="use the moving average that --ema-decay kept")
+    add("--json", action="store_true", help="Print one JSON line for each data set")
+    add("--ema", action="store_true", help="Use the moving average of the weights that --ema-decay kept")
     add(
         "--alpha",
         nargs="+",
@@ -50,18 +53,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=number_in(0, 1, float),
         metavar="A",
-        help="score each blend of a run's starting weights (0) with its trained ones (1)",
+        help="Score each WiSE-FT blend of a run's starting weights (0) with its trained ones (1)",
     )
     add_flags(parser, "template", *_SETS, "val_num_samples", *_MODEL_FLAGS, *_READING_FLAGS, *_OTHER_FLAGS)
-    add_flags(parser, "val_data_args", *SearchOptions.model_fields)
+    add_flags(parser, "val_data_args", *RECIPE_EVAL_OPTIONS)
     add_allow_import(parser)
-    add_flags(parser, *EVALUATING_REGIONS)
     add = parser.add_argument_group("DataComp's suite").add_argument
-    add("--data-dir", metavar="DIR", help="what DataComp's download_evalsets.py filled, on disk or in a bucket")
-    add("--train-output-dir", metavar="RUN", help="a run folder, in place of MODEL")
-    add("--use-model", metavar="'ARCH PATH'", help="an open_clip name and its weights, in place of MODEL")
-    add("--tasklist", metavar="FILE", help="a tasklist.yml (default: DataComp's 40 tasks)")
-    add("--output-dir", metavar="DIR", help="where eval_results.jsonl goes (default: the run folder)")
+    add("--data-dir", metavar="DIR", help="The folder or bucket that DataComp's download_evalsets.py filled")
+    add("--train-output-dir", metavar="RUN", help="A run folder, in place of MODEL")
+    add("--use-model", metavar="'ARCH PATH'", help="An open_clip name and its weights, in place of MODEL")
+    add("--tasklist", metavar="FILE", help="A tasklist.yml with the tasks to run (default: DataComp's 40 tasks)")
+    add("--output-dir", metavar="DIR", help="Where eval_results.jsonl goes (default: the run folder)")
     for name in _LEADERBOARD_FLAGS:
         add(flag_of(name), nargs="?", const=True, help=argparse.SUPPRESS)
 
@@ -72,13 +74,14 @@ def config_of(arguments: argparse.Namespace) -> TrainConfig:
         if getattr(arguments, name) is not None:
             raise InputError(f"{flag_of(name)} is for DataComp's leaderboard, which clipmill does not submit to.")
     options = typed_options(arguments)
-    for name in options.keys() & {*_SETS, *PanopticOptions.model_fields}:
-        options[name] = _absolute_parts(options[name])
-    config = merge_layers(("", options | _model_options(arguments)))
-    own_data = ["data"] * bool(arguments.data) + [name for name in _SETS if getattr(config, name)]
+    config = with_absolute_paths(merge_layers(("", options | _model_options(arguments))))
+    own_data = [name for name in _SETS if getattr(config, name)]
+    if arguments.data:
+        own_data.insert(0, "data")
     if suite_flags := [name for name in _SUITE_FLAGS if getattr(arguments, name)]:
-        changes = [name for name in ("template", "val_num_samples", *EVALUATING_REGIONS) if name in options]
-        changes += ["task"] * bool(arguments.task)
+        changes = changed_among(config, ("template", "val_num_samples", *RECIPE_EVAL_OPTIONS))
+        if arguments.task:
+            changes.append("task")
         if others := own_data + changes:
             raise InputError(f"{flag_of(suite_flags[0])} is for DataComp's suite, and {flag_of(others[0])} is not.")
         if not arguments.data_dir:
@@ -94,14 +97,12 @@ def run(arguments: argparse.Namespace) -> None:
     config = config_of(arguments)
     output_dir = _output_dir(arguments) if arguments.data_dir else None
 
-    from clipmill.run.evaluate import Weights, evaluate, evaluate_suite
+    from clipmill.run.evaluate import ChosenWeights, evaluate, evaluate_suite
 
-    weights, show = (
-        Weights(arguments.ema, arguments.alpha, arguments.allow_import),
-        partial(_show, as_json=arguments.json),
-    )
+    weights = ChosenWeights(arguments.ema, arguments.alpha, arguments.allow_import)
+    show = partial(_show, as_json=arguments.json)
     if output_dir is None:
-        evaluate(config, weights, list(map(_absolute_parts, arguments.data)), arguments.task, show)
+        evaluate(config, weights, list(map(absolute_sources, arguments.data)), arguments.task, show)
         return
     data_dir, say = place_of(absolute(arguments.data_dir)), log.info if arguments.json else _print
     show = partial(show, main_only=True)
@@ -137,11 +138,7 @@ def _output_dir(arguments: argparse.Namespace) -> Place:
     raise InputError("Give --output-dir for eval_results.jsonl: the model is not a run folder.")
 
 
-def _absolute_parts(paths: str) -> str:
-    return "::".join(absolute(part.strip()) for part in paths.split("::"))
-
-
-def _show(line: dict[str, Any], *, as_json: bool, main_only: bool = False) -> None:
+def _show(line: RawOptions, *, as_json: bool, main_only: bool = False) -> None:
     if as_json:
         _print(json.dumps(line))
         return

@@ -6,23 +6,27 @@ from clipmill.config.flags import add_flags, typed_options
 from clipmill.config.layers import merge_layers
 from clipmill.options.common import ModelOptions
 from clipmill.options.paths import absolute
+from clipmill.registry import MODEL_KINDS
 from clipmill.storage.urls import place_of
 
-FORMATS = ("open_clip", "transformers", "sentence-transformers", "captioner")
+FORMATS = ("open_clip", "transformers", "sentence-transformers", *MODEL_KINDS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --format FORMAT -o DIR [options]"
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a run folder, a checkpoint, or what `train --model` takes")
-    add("--format", required=True, choices=FORMATS, type=_spelled, help="the library that is to load it")
-    add("-o", "--output-dir", required=True, metavar="DIR")
+    add("model", metavar="MODEL", help="A run folder, a checkpoint, or what `train --model` takes")
+    add("--format", required=True, choices=FORMATS, type=_spelled, help="The library that is to load it")
+    add("-o", "--output-dir", required=True, metavar="DIR", help="The folder to write, on disk or in a bucket")
     add(
-        "--alpha", type=number_in(0, 1, float), metavar="A", help="A of the trained weights, the rest the starting ones"
+        "--alpha",
+        type=number_in(0, 1, float),
+        metavar="A",
+        help="Export a WiSE-FT blend with this share of the trained weights",
     )
-    add("--ema", action="store_true", help="take the moving average of --ema-decay")
-    add("--overwrite", action="store_true", help="replace the files of an earlier export")
-    add("--json", action="store_true", help="print the result as JSON")
+    add("--ema", action="store_true", help="Export the moving average of the weights that --ema-decay kept")
+    add("--overwrite", action="store_true", help="Replace the files of an earlier export")
+    add("--json", action="store_true", help="Print the result as JSON")
     add_flags(parser, *(name for name in ModelOptions.model_fields if name.startswith(("force_", "image_"))))
     add_flags(parser, "pretrained", "cache_dir")
     add_allow_import(parser)
@@ -44,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
         allowed=arguments.allow_import,
     )
     result = {"folder": str(folder), "format": library, "largest_difference": error}
-    reader = "clipmill" if library == "captioner" else library
+    reader = "clipmill" if library in MODEL_KINDS else library
     print(json.dumps(result) if arguments.json else f"{folder}: {reader} loads it, with embeddings within {error:.0e}")
 
 

@@ -6,7 +6,6 @@ from clipmill.cli import eval as evaluation
 from clipmill.cli import parse_command, reshard, train
 from clipmill.cli.arguments import number_in
 from clipmill.cluster.submission import asks_for_gpus, fill_in, read_script, seconds_of, shipped_script, submit
-from clipmill.config.resolve import resolve
 from clipmill.errors import InputError, did_you_mean
 
 _SUBMITTABLE = ("train", "eval", "reshard")
@@ -17,29 +16,29 @@ _GPUS_PER_NODE = 8
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- train|eval|reshard ..."
     add = parser.add_argument
-    add("--nodes", type=number_in(1), metavar="N", help="(default: the script's, or 1)")
+    add("--nodes", type=number_in(1), metavar="N", help="Number of nodes (default: the script's, or 1)")
     add(
         "--gpus-per-node",
         type=number_in(0),
         metavar="G",
-        help=f"0 runs one CPU process a node (default: the script's, or {_GPUS_PER_NODE} to train and 1 to evaluate)",
+        help=f"GPUs of each node, or 0 for the CPU (default: the script's, or {_GPUS_PER_NODE} to train, 1 for eval)",
     )
-    add("--partition", metavar="NAME")
-    add("--account", metavar="NAME")
-    add("--time", metavar="LIMIT", help="of one launch, in SLURM's forms, such as 4:00:00 (default: the partition's)")
-    add("--job-name", metavar="NAME")
-    add("--sbatch", action="append", default=[], metavar="OPTION", help="as in --sbatch=--qos=high; repeatable")
+    add("--partition", metavar="NAME", help="The SLURM partition to run in")
+    add("--account", metavar="NAME", help="The SLURM account to charge")
+    add("--time", metavar="LIMIT", help="Time limit of one launch, such as 4:00:00 (default: the partition's)")
+    add("--job-name", metavar="NAME", help="Name of the job in the queue")
+    add("--sbatch", action="append", default=[], metavar="OPTION", help="Pass an option to sbatch: --sbatch=--qos=high")
     add(
         "--warning-seconds",
         type=number_in(1, 65535),
         metavar="S",
-        help=f"save this long before the time limit (default: {_WARNING_SECONDS}, or a quarter of a short --time)",
+        help=f"Save this long before the time limit (default: {_WARNING_SECONDS}, or a quarter of a short --time)",
     )
-    add("--max-failures", type=number_in(0), metavar="N", help="requeues after failures in a row (default: 3)")
-    add("--launcher", choices=("torchrun", "srun"), help="what starts a node's ranks (default: torchrun)")
-    add("--script", type=Path, metavar="FILE", help="an edited copy of a script of slurm/")
-    add("--dry-run", action="store_true", help="print the filled-in script, and submit nothing")
-    add("words", nargs="*", metavar="COMMAND", help="train, eval or reshard, with its own options")
+    add("--max-failures", type=number_in(0), metavar="N", help="Most requeues after failures in a row (default: 3)")
+    add("--launcher", choices=("torchrun", "srun"), help="What starts a node's ranks (default: torchrun)")
+    add("--script", type=Path, metavar="FILE", help="Use an edited copy of a script of slurm/")
+    add("--dry-run", action="store_true", help="Print the filled-in script, and submit nothing")
+    add("words", nargs="*", metavar="COMMAND", help="The command to run: train, eval or reshard, with its options")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -63,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _check(command: str, arguments: argparse.Namespace, nodes: int) -> None:
     """A mistake should not wait in the queue. The data is left alone: a login node may not see it."""
     if command == "train":
-        resolve(train.config_of(arguments))
+        train.resolve_options(train.config_of(arguments))
     elif command == "eval":
         evaluation.config_of(arguments)
     else:

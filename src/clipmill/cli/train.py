@@ -1,29 +1,64 @@
 import argparse
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from clipmill.config.flags import add_train_flags, typed_options
+from clipmill.config.flags import add_train_flags, preselect, show_recipe_flags, typed_options
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
 from clipmill.config.scales import with_scale
-from clipmill.config.train_config import TrainConfig
+from clipmill.config.train_config import RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
+from clipmill.options.base import Options
+from clipmill.options.derived import recipe_family
+from clipmill.options.import_paths import is_import_path
 from clipmill.options.yaml_files import read_options, to_yaml
-from clipmill.terminal import is_first_process
+from clipmill.terminal import is_first_process, log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (--model MODEL | --scale SCALE) --train-data DATA [options]"
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of options; flags override it")
-    parser.add_argument("--print-config", action="store_true", help="print the options as YAML, and train nothing")
-    parser.add_argument("--dry-run", action="store_true", help="check the data, print the plan, and train nothing")
-    parser.add_argument("--world-size", type=int, metavar="N", help="with --dry-run, plan for N ranks")
-    parser.add_argument("--json", action="store_true", help="print the plan or the result as JSON")
+    parser.add_argument("--config", metavar="FILE", help="Read options from a YAML file. Flags override it")
+    parser.add_argument("--print-config", action="store_true", help="Print the options as YAML, and train nothing")
+    parser.add_argument("--dry-run", action="store_true", help="Check the data, print the plan, and train nothing")
+    parser.add_argument("--world-size", type=int, metavar="N", help="With --dry-run, plan for N ranks")
+    parser.add_argument("--json", action="store_true", help="Print the plan or the result as JSON")
     add_train_flags(parser)
+    recipes = "".join(f"\n  {name:<12} {group.__doc__}" for name, group in RECIPE_OPTIONS.items())
+    parser.epilog = f"Recipes (`--recipe R --help` also shows the options of R):{recipes}"
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+
+
+def add_flags_of_recipe(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    """For the recipe that these words choose, if they do. One from outside is imported for that."""
+    known = parser.parse_known_args(words)[0]
+    typed = typed_options(known)
+    if not getattr(known, "config", None) and not typed.keys() & {"recipe", "method_type", "scale"}:
+        return
+    with _logs_hidden():  # the notes on the flags come when they are parsed in earnest
+        config = config_of(known)
+    family = recipe_family(config)
+    show_recipe_flags(parser, family, RECIPE_OPTIONS[family])
+    if (own := _imported_options(config)) and own not in RECIPE_OPTIONS.values():
+        show_recipe_flags(parser, config.recipe, own)
+        if "method_type" not in typed:
+            preselect(parser, "recipe", config.recipe)  # even if only a preset names it
+
+
+def resolve_options(config: TrainConfig) -> TrainConfig:
+    """A recipe that cannot be imported here is no fault yet, unless options depend on it."""
+    try:
+        own = _imported_options(config)
+    except InputError:
+        if config.model_extra:
+            raise
+        own = None
+    return resolve(config, own)
 
 
 def config_of(arguments: argparse.Namespace) -> TrainConfig:
-    layers = [(arguments.config, read_options(arguments.config))] if arguments.config else []
+    layers = [(arguments.config, read_options(arguments.config))] if getattr(arguments, "config", None) else []
     return with_scale(merge_layers(*layers, ("", typed_options(arguments))))
 
 
@@ -33,16 +68,26 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--world-size takes a positive number and goes with --dry-run. torchrun starts real ranks.")
     if arguments.print_config:
         # A derived name stays out, or every variation of the printed file would continue one run.
-        shown = resolve(config).model_copy(update={"name": config.name}) if config.train_data else config
+        shown = resolve_options(config).model_copy(update={"name": config.name}) if config.train_data else config
         output = shown.model_dump_json() if arguments.json else to_yaml(shown, with_launch_options=True).rstrip()
     elif arguments.dry_run:
         world_size = arguments.world_size or int(os.environ.get("WORLD_SIZE", 1))
-        output = _plan(resolve(config), world_size, as_json=arguments.json)
+        output = _plan(resolve_options(config), world_size, as_json=arguments.json)
     else:
-        resolve(config)  # mistakes show before torch is imported
+        if not is_import_path(config.recipe):
+            resolve(config)  # mistakes show before torch is imported
         output = _train(config, as_json=arguments.json)
     if is_first_process():
         print(output)
+
+
+def _imported_options(config: TrainConfig) -> type[Options] | None:
+    if not is_import_path(config.recipe):
+        return None
+
+    from clipmill.recipes.lookup import find_recipe
+
+    return find_recipe(config).options
 
 
 def _plan(config: TrainConfig, world_size: int, *, as_json: bool) -> str:
@@ -57,3 +102,12 @@ def _train(config: TrainConfig, *, as_json: bool) -> str:
 
     result = train(config)
     return json.dumps(vars(result) | {"finished": result.finished}, default=str) if as_json else str(result.folder)
+
+
+@contextmanager
+def _logs_hidden() -> Iterator[None]:
+    log.disabled = True
+    try:
+        yield
+    finally:
+        log.disabled = False

@@ -1,1 +1,1 @@
-"""Options: their schema, their layers and their flags."""
+"""From flags, YAML files and presets to the resolved options of a run."""

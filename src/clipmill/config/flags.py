@@ -1,30 +1,46 @@
-"""Command-line flags, generated from the schema. Only what was typed ends up in the namespace."""
+"""Command-line flags, generated from the options. Only what was typed ends up in the namespace."""
 
 import argparse
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from clipmill.config.train_config import OPTION_GROUPS, TrainConfig
+from clipmill.config.train_config import TrainConfig
+from clipmill.errors import InputError
 from clipmill.options import open_clip_compat
-from clipmill.options.base import flag_of
-from clipmill.options.common import Augmentation
+from clipmill.options.base import Options, RawOptions, flag_of
+from clipmill.options.common import DEFINING_GROUPS, OTHER_GROUPS, Augmentation, CommonOptions
 
 _PREFIX = "option:"
+_Section = argparse._ActionsContainer  # a parser, or a group of its arguments
 
 
 def add_train_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> None:
-    for group in OPTION_GROUPS:
+    """The recipes' own flags are accepted too, but `show_recipe_flags` must bring them into the help."""
+    for group in (*DEFINING_GROUPS, *OTHER_GROUPS):
         section = parser if hidden else parser.add_argument_group(group.__doc__)
         for name in group.model_fields:
             _add_flag(section, name, TrainConfig.model_fields[name], hidden)
-    for alias in open_clip_compat.ALIASES:
-        _add_hidden(parser, alias, alias)
+    for name in TrainConfig.model_fields.keys() - CommonOptions.model_fields:
+        _add_flag(parser, name, TrainConfig.model_fields[name], hidden=True)
+    for name in (*open_clip_compat.ALIASES, *open_clip_compat.NEEDLESS_VALUES):
+        _add_hidden(parser, name, name)
     for name in open_clip_compat.NEEDLESS_SWITCHES:
         _add_hidden(parser, name, name, action="store_true")
-    for name in open_clip_compat.NEEDLESS_VALUES:
-        _add_hidden(parser, name, name)
+
+
+def show_recipe_flags(parser: argparse.ArgumentParser, recipe: str, group: type[Options]) -> None:
+    section = parser.add_argument_group(f"Options of --recipe {recipe}", conflict_handler="resolve")
+    for name in group.own_options() if issubclass(group, CommonOptions) else group.model_fields:
+        if flag_of(name) in parser._option_string_actions and name not in TrainConfig.model_fields:
+            raise InputError(f"--recipe {recipe} has an option {name}, but {flag_of(name)} is taken. Rename it.")
+        _add_flag(section, name, group.model_fields[name], hidden=False)
+
+
+def preselect(parser: argparse.ArgumentParser, name: str, value: object) -> None:
+    """As if it had been typed."""
+    parser.set_defaults(**{_PREFIX + name: value})
 
 
 def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:
@@ -33,45 +49,46 @@ def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:
         _add_flag(parser, name, TrainConfig.model_fields[name], hidden=False)
 
 
-def typed_options(arguments: argparse.Namespace) -> dict[str, Any]:
+def typed_options(arguments: argparse.Namespace) -> dict[str, object]:
     return {key.removeprefix(_PREFIX): value for key, value in vars(arguments).items() if key.startswith(_PREFIX)}
 
 
-def _add_hidden(section: Any, flag_name: str, name: str, **settings: Any) -> None:
-    section.add_argument(
-        flag_of(flag_name), dest=_PREFIX + name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **settings
-    )
+def _add_hidden(section: _Section, flag_name: str, name: str, action: str = "store") -> None:
+    hidden = argparse.SUPPRESS
+    section.add_argument(flag_of(flag_name), action=action, dest=_PREFIX + name, default=hidden, help=hidden)
 
 
-def _add_flag(section: Any, name: str, field: FieldInfo, hidden: bool) -> None:
+def _add_flag(section: _Section, name: str, field: FieldInfo, hidden: bool) -> None:
     kind = _bare_type(field.annotation)
     description = field.description or ""
-    settings: dict[str, Any]
+    settings: RawOptions
     if kind is bool:
         settings = {"action": "store_true"}
         _add_hidden(section, f"no_{name}", name, action="store_false")
-        if field.default:
+        if field.default is True:
             description += f" (on; {flag_of('no_' + name)} turns it off)"
     elif kind is Augmentation or get_origin(kind) is dict:
         settings = {"nargs": "*", "action": "extend", "metavar": "KEY=VALUE"}
-    elif get_origin(kind) is tuple:
+    elif get_origin(kind) in (tuple, list):
         settings = {"nargs": "+", "action": "extend", "metavar": _metavar(_bare_type(get_args(kind)[0]))}
     else:
-        settings = {"metavar": _metavar(kind)}
-        if field.default not in (None, ""):
+        settings = {"metavar": "R" if name in ("recipe", "recipe_like") else _metavar(kind)}
+        if not field.is_required() and field.default not in (None, ""):
             description += f" (default: {field.default})"
-    shown = argparse.SUPPRESS if hidden else description
+    shown = argparse.SUPPRESS if hidden else description.strip().replace("%", "%%")
     section.add_argument(flag_of(name), dest=_PREFIX + name, default=argparse.SUPPRESS, help=shown, **settings)
 
 
-def _bare_type(annotation: Any) -> Any:
+def _bare_type(annotation: object) -> object:
     """Strip `| None` and `Annotated`."""
     while get_origin(annotation) in (Annotated, Union, UnionType):
         annotation = get_args(annotation)[0]
     return annotation
 
 
-def _metavar(kind: Any) -> str:
+def _metavar(kind: object) -> str:
     if get_origin(kind) is Literal:
-        return "{" + ",".join(get_args(kind)) + "}"
-    return {int: "N", float: "X"}.get(kind, "TEXT")
+        return "{" + ",".join(map(str, get_args(kind))) + "}"
+    if kind is int:
+        return "N"
+    return "X" if kind is float else "TEXT"

@@ -7,6 +7,8 @@ from typing import Any
 from clipmill.config.layers import merge_layers
 from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, did_you_mean
+from clipmill.options.base import RawOptions
+from clipmill.options.common import CommonOptions
 from clipmill.options.yaml_files import read_options, shipped_config
 
 # DataComp's names for a scale's numbers, and ours.
@@ -31,7 +33,7 @@ def get_scale_config(scale: str | os.PathLike[str]) -> dict[str, Any]:
     return in_datacomp_terms(merge_layers(_preset(os.fspath(scale))))
 
 
-def in_datacomp_terms(config: TrainConfig) -> dict[str, Any]:
+def in_datacomp_terms(config: CommonOptions) -> dict[str, object]:
     return {theirs: getattr(config, ours) for theirs, ours in _DATACOMP_KEYS.items()}
 
 
@@ -50,7 +52,7 @@ def with_scale(config: TrainConfig) -> TrainConfig:
     return merge_layers(("", _FOR_CONVNEXT if is_convnext else {}), preset, ("", given))
 
 
-def _preset(scale: str) -> tuple[str, dict[str, Any]]:
+def _preset(scale: str) -> tuple[str, RawOptions]:
     names = available_scales()
     path = shipped_config(f"{scale}.yaml") if scale in names else Path(scale).expanduser()
     if not path.is_file():

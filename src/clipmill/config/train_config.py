@@ -1,60 +1,56 @@
-"""Every option of `clipmill train`."""
+"""Every option of `clipmill train`, in one flat class: the common ones and those of all built-in recipes."""
 
-from typing import Literal
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import field_validator
+from pydantic import ConfigDict, create_model, field_validator, model_validator
 
-from clipmill.config.captioning import CaptionOptions, CocaOptions, SearchOptions
-from clipmill.config.regions import PanopticOptions, RegionOptions
-from clipmill.options.base import Options, option
-from clipmill.options.common import DEFINING_GROUPS, OTHER_GROUPS, CommonOptions
-from clipmill.options.values import ImportPath, Location, PositiveAmount, PositiveCount
+from clipmill.errors import did_you_mean
+from clipmill.options.base import names_where, option
+from clipmill.options.common import OTHER_GROUPS, CommonOptions
+from clipmill.options.import_paths import is_import_path
+from clipmill.options.open_clip_compat import RECIPE_ALIASES
+from clipmill.options.values import ImportPath
+from clipmill.registry import DEFAULT_RECIPE, RECIPE_ENTRIES
 
-RecipeName = Literal["contrastive", "supcon", "clipself", "regionclip", "densevlm", "caption"]
+RECIPE_OPTIONS: dict[str, type[CommonOptions]] = {
+    name: resolve_name(entry.options) for name, entry in RECIPE_ENTRIES.items()
+}
 
-
-class GroupOptions(Options):
-    """Groups (--recipe supcon)"""
-
-    group_key: str | None = option(None, "the column, member or JSON field with the group (default: the class)")
-    groups_per_batch: PositiveCount | None = option(None, "(default: 32)")
-    items_per_group: int | None = option(None, "pictures of each in a batch (default: 2)", ge=2)
-    temperature: PositiveAmount | None = option(None, "(default: 0.07)")
-    section: str = option("train", "of a JSON object of groups, the section to train on")
-    val_section: str = option("val", "and the one to evaluate on")
-    section_field: str = option("section", "a group's field with its section")
-    folder_field: str = option("gender", "its field with the folder under images/")
-    items_field: str = option("outfit", "its field with the items")
+if TYPE_CHECKING:
+    _AllOptions = CommonOptions
+    RecipeName = str
+else:
+    _AllOptions = create_model("_AllOptions", __base__=tuple(RECIPE_OPTIONS.values()))
+    RecipeName = Literal[tuple(RECIPE_OPTIONS)]
 
 
-class TeacherOptions(Options):
-    """Teacher"""
+class TrainConfig(_AllOptions):
+    """The options of a run. Each field is the flag of the same name. An imported recipe may add options of its own."""
 
-    distill_model: str | None = option(None, "a teacher, named as --model is")
-    distill_pretrained: Location | None = option(None, "its tag or file of weights")
+    model_config = ConfigDict(extra="allow")
 
-
-class TrainConfig(
-    PanopticOptions,
-    CocaOptions,
-    SearchOptions,
-    CaptionOptions,
-    RegionOptions,
-    GroupOptions,
-    TeacherOptions,
-    CommonOptions,
-):
-    """The options of a run. Each field is the flag of the same name."""
-
-    recipe: RecipeName | ImportPath = option("contrastive", "the training method, or the import path of one")
-    recipe_like: RecipeName | None = option(None, "whose options and defaults it takes (default: contrastive)")
+    recipe: RecipeName | ImportPath = option(
+        DEFAULT_RECIPE, "The training method: one of those listed below, or file.py:NAME for your own", fixed=True
+    )
+    recipe_like: RecipeName | None = option(
+        None, f"The recipe whose options and defaults an imported one takes (default: {DEFAULT_RECIPE})"
+    )
 
     @field_validator("recipe", "recipe_like", mode="before")
     @classmethod
     def _our_spelling(cls, name: object) -> object:
-        return "regionclip" if name == "region_clip" else name
+        return RECIPE_ALIASES.get(name, name) if isinstance(name, str) else name
+
+    @model_validator(mode="after")
+    def _only_imported_recipes_add_options(self) -> Self:
+        if self.model_extra and not is_import_path(self.recipe):
+            name = next(iter(self.model_extra))
+            raise ValueError(f"{name} is not an option.{did_you_mean(name, TrainConfig.model_fields)}")
+        return self
 
 
-_DEFINING = (*DEFINING_GROUPS, TeacherOptions, GroupOptions, RegionOptions, CaptionOptions, CocaOptions)
-OPTION_GROUPS = (*_DEFINING, *OTHER_GROUPS, SearchOptions, PanopticOptions)
-DEFINING_OPTIONS = tuple(name for group in _DEFINING for name in group.model_fields)
+_NOT_DEFINING = {name for group in OTHER_GROUPS for name in group.model_fields}
+_NOT_DEFINING |= set(names_where(TrainConfig, "defines_run", False))
+# These make one run a different experiment from another, as do all options that an imported recipe adds.
+DEFINING_OPTIONS = [name for name in TrainConfig.model_fields if name not in _NOT_DEFINING]

@@ -2,9 +2,9 @@
 
 import copy
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import open_clip
@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import functional as colour
 
+from clipmill.contracts import Json
 from clipmill.data.ramp import weakened
 from clipmill.images.crop import Box, crop_box
 from clipmill.images.decode import Pixels
@@ -34,7 +35,7 @@ def resized_crop(pixels: Pixels, box: Box, size: tuple[int, int], interpolation:
 class Augment:
     """Gives height x width x RGB: uint8, or with `use_timm` normalised floats, since timm erases after that."""
 
-    def __init__(self, settings: Augmentation, preprocess: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Augmentation, preprocess: Json) -> None:
         self._settings = settings
         self._size = tuple(preprocess["size"])
         self._interpolation = "bilinear" if preprocess["interpolation"] == "bilinear" else "bicubic"
@@ -56,6 +57,7 @@ class Augment:
         box = crop_box(pixels.shape[1], pixels.shape[0], settings, draws)
         image = resized_crop(pixels, box, self._size, self._interpolation)
         if settings.color_jitter_prob and draws.random() < settings.color_jitter_prob:
+            assert isinstance(settings.color_jitter, tuple)
             image = _jitter(image, settings.color_jitter, draws)
         if settings.gray_scale_prob and draws.random() < settings.gray_scale_prob:
             image = colour.rgb_to_grayscale(image, num_output_channels=3)
@@ -67,7 +69,7 @@ class Augment:
         weaker._timm = weaker._timm_transform()
         return weaker
 
-    def _timm_transform(self) -> Any:
+    def _timm_transform(self) -> Callable[[Image.Image], Tensor] | None:
         if not self._settings.use_timm:
             return None
         preprocess = open_clip.transform.PreprocessCfg(**self._preprocess)
@@ -89,7 +91,7 @@ def global_seed(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
-def _jitter(image: Tensor, strengths: Any, draws: random.Random) -> Tensor:
+def _jitter(image: Tensor, strengths: Sequence[float], draws: random.Random) -> Tensor:
     *gains, hue = strengths
     adjustments = (colour.adjust_brightness, colour.adjust_contrast, colour.adjust_saturation, colour.adjust_hue)
     amounts = [*(draws.uniform(max(0, 1 - gain), 1 + gain) for gain in gains), draws.uniform(-hue, hue)]

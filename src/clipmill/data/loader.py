@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -14,12 +14,13 @@ from clipmill.data.workers import Loaded, load_in_order
 from clipmill.errors import DamagedSampleError, InputError, listing
 from clipmill.sources.records import Record, Source
 
+T = TypeVar("T")
 _MAX_ATTEMPTS = 100
 
 
 def read_rows(
-    source: Source, sampler: Sampler, step: int, rows: range, use: Callable[[Record, int], Any]
-) -> Iterator[tuple[Any, list[Damage]]]:
+    source: Source, sampler: Sampler, step: int, rows: range, use: Callable[[Record, int], T]
+) -> Iterator[tuple[T, list[Damage]]]:
     """For each row, `use` of the first sound record, and the damaged ones that it stands in for."""
     refs = sampler.refs(step, rows)
     for planned, record in zip(refs, source.read([ref.record for ref in refs]), strict=True):

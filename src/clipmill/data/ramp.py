@@ -33,13 +33,12 @@ def weakened(settings: Augmentation, strength: float) -> Augmentation:
     if strength == 1:
         return settings
     jitter = settings.color_jitter
+    weaker = tuple(strength * each for each in jitter) if isinstance(jitter, tuple) else jitter and strength * jitter
     return settings.model_copy(
         update={
             "scale": tuple(1 - strength * (1 - share) for share in settings.scale),
             "ratio": tuple(ratio**strength for ratio in settings.ratio),
-            "color_jitter": tuple(strength * x for x in jitter)
-            if isinstance(jitter, tuple)
-            else jitter and strength * jitter,
+            "color_jitter": weaker,
             **{name: strength * amount for name in _AMOUNTS if (amount := getattr(settings, name))},
         }
     )

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from clipmill.data.augment import global_seed
 
+LibraryTokenizer = Any  # a `TextTokenizer`, perhaps with the internals of open_clip's own
 # No vocabulary has longer tokens, and BPE takes quadratic time on a long word.
 _MAX_CHARACTERS_PER_TOKEN = 32
 _MAX_REMEMBERED_WORDS = 500_000
 _clean = open_clip.tokenizer.get_clean_fn("lower")
 
 
-def tokenize(tokenizer: Any, captions: Sequence[str], seeds: Sequence[int]) -> Tensor:
+def tokenize(tokenizer: LibraryTokenizer, captions: Sequence[str], seeds: Sequence[int]) -> Tensor:
     limit = tokenizer.context_length * _MAX_CHARACTERS_PER_TOKEN
     texts = [text if len(text) <= limit else " ".join(text.split())[:limit] for text in captions]
     # open_clip's own tokenizer remembers every word that it has met, without bound.
@@ -34,7 +35,7 @@ def tokenize(tokenizer: Any, captions: Sequence[str], seeds: Sequence[int]) -> T
 
 
 @contextmanager
-def _cleaning_quickly(tokenizer: Any) -> Iterator[None]:
+def _cleaning_quickly(tokenizer: LibraryTokenizer) -> Iterator[None]:
     if getattr(tokenizer, "clean_fn", None) is not _clean:
         yield
         return

@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from clipmill.config.resolve import upsampling_factors
-from clipmill.config.train_config import TrainConfig
-from clipmill.contracts import Sampler
+from clipmill.contracts import Json, Sampler
 from clipmill.data.samplers import ShuffleSampler, WeightedSampler
 from clipmill.errors import InputError, Problem
+from clipmill.options.base import resolved
+from clipmill.options.common import CommonOptions, ReadOptions
+from clipmill.options.derived import upsampling_factors
 from clipmill.seeds import derive_seed
 from clipmill.sources.autodetect import PartOpener, open_parts
 from clipmill.sources.records import Chain, Source, Team
@@ -43,14 +43,13 @@ class TrainingData:
         weights = [size * factor for size, factor in zip(self.sizes, self.factors or itertools.repeat(1), strict=False)]
         return [weight / sum(weights) for weight in weights]
 
-    def sampler(self, config: TrainConfig) -> Sampler:
-        assert config.global_batch_size and config.read_run, "the options are not resolved"
-        order = config.global_batch_size, config.read_run, config.seed
+    def sampler(self, config: CommonOptions) -> Sampler:
+        order = resolved(config.global_batch_size), resolved(config.read_run), config.seed
         if self.factors is None:
             return ShuffleSampler(len(self.source), *order)
         return WeightedSampler(self.sizes, self.factors, *order)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         """What a checkpoint keeps, to tell whether this is the same data."""
         return {
             "fingerprint": self.source.fingerprint,
@@ -60,7 +59,7 @@ class TrainingData:
         }
 
 
-def open_training_data(config: TrainConfig, team: Team, open_part: PartOpener | None = None) -> TrainingData:
+def open_training_data(config: ReadOptions, team: Team, open_part: PartOpener | None = None) -> TrainingData:
     """By default, each part is of pictures with captions."""
     parts = open_parts(config, team, open_part)
     sizes = [len(source) for source in parts.sources]

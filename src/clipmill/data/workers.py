@@ -8,15 +8,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Generic, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from clipmill.contracts import Batch, Damage
 from clipmill.errors import ClipmillError
+from clipmill.options.base import RawOptions
 from clipmill.parallel import become_loader, exit_with_parent
+from clipmill.torch_private import loader_workers, shut_down_loader
 
+Job = TypeVar("Job")
 # These reach the whole process group. The trainer alone answers them, and needs its workers until it has saved.
 _TRAINERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
 _MAX_PIPED_BYTES = 1 << 20
@@ -30,7 +33,7 @@ class Loaded:
     def pin_memory(self) -> "Loaded":
         return Loaded({name: tensor.pin_memory() for name, tensor in self.batch.items()}, self.damaged)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A shared tensor costs a socket handshake and an open file; small ones are cheaper to copy.
         parts = {name: t.numpy() if t.nbytes <= _MAX_PIPED_BYTES else t for name, t in self.batch.items()}
         return _rebuild, (parts, self.damaged)
@@ -38,10 +41,10 @@ class Loaded:
 
 @contextmanager
 def load_in_order(
-    load: Callable[[Any], Loaded], jobs: Iterable[Any], workers: int, device: torch.device, ahead: int = 1
+    load: Callable[[Job], Loaded], jobs: Iterable[Job], workers: int, device: torch.device, ahead: int = 1
 ) -> Iterator[Iterator[Loaded]]:
     """Yield an iterator of `load(job)` that keeps at least `ahead` results coming."""
-    in_workers: dict[str, Any] = {
+    in_workers: RawOptions = {
         "prefetch_factor": -(-ahead // max(1, workers)) + 1,
         "worker_init_fn": partial(_detach_worker, count=workers),
         "multiprocessing_context": "fork" if sys.platform == "linux" else "spawn",
@@ -58,7 +61,7 @@ def load_in_order(
             generator=torch.Generator(),  # or starting would draw from the global one
             **(in_workers if workers else {}),
         )
-        results: Any = iter(loader)
+        results = iter(loader)
     try:
         yield _on_device(_checked(results), device)
     finally:
@@ -66,27 +69,27 @@ def load_in_order(
             _stop_workers(results)
 
 
-class _Jobs(Dataset[Any]):
-    def __init__(self, load: Callable[[Any], Loaded]) -> None:
+class _Jobs(Dataset[Loaded | ClipmillError], Generic[Job]):
+    def __init__(self, load: Callable[[Job], Loaded]) -> None:
         self._load = load
 
-    def __getitem__(self, job: Any) -> Loaded | ClipmillError:
+    def __getitem__(self, job: Job) -> Loaded | ClipmillError:
         try:
             return self._load(job)
         except ClipmillError as error:
             return error  # raised here, it would come back wrapped in a traceback
 
 
-def _checked(results: Any) -> Iterator[Loaded]:
+def _checked(results: Iterator[Loaded | ClipmillError]) -> Iterator[Loaded]:
     try:
         for loaded in results:
             if isinstance(loaded, ClipmillError):
                 raise loaded
             yield loaded
     except (RuntimeError, OSError, EOFError):
-        for number, worker in enumerate(getattr(results, "_workers", ())):
+        for number, worker in enumerate(loader_workers(results)):
             worker.join(0.1)  # its pipes close a moment before it is gone
-            if (worker.exitcode or 0) < 0:
+            if worker.exitcode is not None and worker.exitcode < 0:
                 raise ClipmillError(
                     f"Loader worker {number} (process {worker.pid}) was killed by "
                     f"{signal.Signals(-worker.exitcode).name}. If memory or /dev/shm ran out, lower --workers."
@@ -108,11 +111,11 @@ def _on_device(results: Iterator[Loaded], device: torch.device) -> Iterator[Load
         yield loaded
 
 
-def _rebuild(parts: dict[str, Any], damaged: list[Damage]) -> Loaded:
+def _rebuild(parts: dict[str, object], damaged: list[Damage]) -> Loaded:
     return Loaded({name: torch.as_tensor(part) for name, part in parts.items()}, damaged)
 
 
-def _unchanged(loaded: Any) -> Any:
+def _unchanged(loaded: Job) -> Job:
     return loaded
 
 
@@ -138,8 +141,8 @@ def _detach_worker(worker: int, count: int) -> None:
     exit_with_parent()
 
 
-def _stop_workers(results: Any) -> None:
-    results._shutdown_workers()
-    for worker in results._workers:
+def _stop_workers(results: Iterator[object]) -> None:
+    shut_down_loader(results)
+    for worker in loader_workers(results):
         worker.kill()  # torch's last resort is SIGTERM, which they ignore
         worker.join()

@@ -1,7 +1,6 @@
 """Putting an objective under DDP."""
 
 import inspect
-from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -9,9 +8,10 @@ from torch.nn.parallel import DistributedDataParallel
 from clipmill.contracts import Batch
 from clipmill.distributed import World
 from clipmill.engine.grad_cache import GradCache
+from clipmill.options.base import RawOptions
 
 
-def distribute(
+def wrap_in_ddp(
     grad_cache: GradCache, world: World, micro_batches: list[Batch], step: int, *, static_graph: bool
 ) -> None:
     """Wrap the objective, with trial passes over the first step's data that leave no trace."""
@@ -20,7 +20,7 @@ def distribute(
     has_unused = any(world.gather(_has_unused_parameters(grad_cache, micro_batches[0], step)))
     # Running statistics do not affect training, and the main rank's are the ones that are saved and evaluated.
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    own_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    own_buffers: RawOptions = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     grad_cache.wrapped = DistributedDataParallel(
         objective,
         gradient_as_bucket_view=True,
@@ -30,9 +30,10 @@ def distribute(
     )
     # DDP regroups its buckets after its first backward pass (a static graph's second), and from three ranks
     # up the grouping decides the order of additions. A resumed run has the same bits only once that is over.
-    for _ in range((1 + static_graph) if world.size > 2 else 0):
-        grad_cache(micro_batches, step)
-        objective.zero_grad()
+    if world.size > 2:
+        for _ in range(2 if static_graph else 1):
+            grad_cache(micro_batches, step)
+            objective.zero_grad()
     grad_cache.statistics.restore(statistics)
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from clipmill.engine.fsdp import own_part
+from clipmill.torch_private import foreach_lerp
 
 
 class EMA:
@@ -15,9 +16,9 @@ class EMA:
     Adam's bias correction. So the starting weights do not linger in a short run.
     """
 
-    def __init__(self, model: nn.Module, decay: float, device: torch.device) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], decay: float, device: torch.device) -> None:
         self._decay = decay
-        self._live = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self._live = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         self.weights = {name: parameter.detach().clone() for name, parameter in self._live.items()}
         self.mass = torch.zeros((), dtype=torch.float64, device=device)  # 1 - decay ** updates
 
@@ -27,7 +28,7 @@ class EMA:
         grown = self._decay * self.mass + (1 - self._decay)
         share = torch.where(skip, 0, (1 - self._decay) / grown).float()
         self.mass = torch.where(skip, self.mass, grown)
-        torch._foreach_lerp_(_own_parts(self.weights), _own_parts(self._live), [share] * len(self.weights))
+        foreach_lerp(_own_parts(self.weights), _own_parts(self._live), [share] * len(self.weights))
 
 
 def _own_parts(tensors: Mapping[str, Tensor]) -> list[Tensor]:

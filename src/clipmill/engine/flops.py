@@ -1,18 +1,20 @@
-"""Counting the arithmetic of a model's forward and backward passes, from a forward pass alone."""
+"""Counting the FLOPs of a model's forward and backward passes with torch's formulas, from a forward pass alone.
 
-from collections.abc import Iterator
+`FlopCounterMode` would need a real backward pass, whose count includes what gradient checkpointing recomputes, and
+whose eager activations may not fit where the compiled ones do.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-_aten = torch.ops.aten
-_FORMULAS = flop_registry | {
-    _aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[_aten._scaled_dot_product_flash_attention]
-}
+from clipmill.options.base import RawOptions
+from clipmill.torch_private import CPU_FLASH_ATTENTION, FLASH_ATTENTION, TorchDispatchMode
+
+_FORMULAS = flop_registry | {CPU_FLASH_ATTENTION: flop_registry[FLASH_ATTENTION]}
 
 
 class FlopCount(TorchDispatchMode):
@@ -22,11 +24,13 @@ class FlopCount(TorchDispatchMode):
         super().__init__()
         self.total = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: RawOptions | None = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if formula := _FORMULAS.get(getattr(func, "overloadpacket", None)):
             learning = sum(isinstance(each, Tensor) and each.ndim > 1 and each.requires_grad for each in args)
-            passes = 1 + min(2, learning) * torch.is_grad_enabled()
+            passes = 1 + min(2, learning) if torch.is_grad_enabled() else 1
             self.total += passes * formula(*args, **(kwargs or {}), out_val=result)
         return result
 

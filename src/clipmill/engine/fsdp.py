@@ -1,4 +1,4 @@
-"""Sharing an objective's parameters, gradients and moments out over the ranks, with FSDP2.
+"""Sharding an objective's parameters, gradients and optimizer state across the ranks, with FSDP2.
 
 FSDP cannot shard a scalar, so every rank keeps those, and their gradients are averaged here.
 """
@@ -6,7 +6,7 @@ FSDP cannot shard a scalar, so every rank keeps those, and their gradients are a
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,14 +15,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
-from clipmill.contracts import Objective
+from clipmill.contracts import Objective, ParameterGroup
 from clipmill.distributed import World
 
+Model = TypeVar("Model", bound=nn.Module)
 # It warns against changing an output in place, which the engine never does.
 warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
 
 
-def shard(objective: Objective, groups: list[dict[str, Any]], world: World) -> list[dict[str, Any]]:
+def shard(objective: Objective, groups: list[ParameterGroup], world: World) -> list[ParameterGroup]:
     """Replace the objective's parameters with shards. Returns the optimizer's groups with those."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in objective.named_parameters()}
     for parameter in objective.parameters():  # as DDP does
@@ -32,13 +33,17 @@ def shard(objective: Objective, groups: list[dict[str, Any]], world: World) -> l
     for unit in (*objective.sharding_units(), objective):
         # A unit may borrow modules that have another parent too, through which FSDP would find them again.
         taken = {p for p in unit.parameters() if p.numel() == 1 or isinstance(p, DTensor)}
-        sharded: Any = fully_shard(unit, mesh=mesh, ignored_params=taken)
+        sharded = fully_shard(unit, mesh=mesh, ignored_params=taken)
         sharded.set_force_sum_reduction_for_comms(dist.get_backend() == "gloo")  # which may lack averaging
     return [group | {"params": [objective.get_parameter(names[p]) for p in group["params"]]} for group in groups]
 
 
 def own_part(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole_tensor(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def is_sharded(objective: nn.Module) -> bool:
@@ -59,27 +64,26 @@ def total_norm(gradients: Sequence[Tensor], world: World) -> Tensor:
     return norm
 
 
-class WholeCopy:
+class WholeCopy(Generic[Model]):
     """Makes a plain model of a sharded one's weights, which each rank may then call as often as it likes.
 
     Create this before the model is sharded. It holds no weights between calls.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
         self._skeleton = _with_parameters(model, [parameter.to("meta") for parameter in model.parameters()])
 
     @torch.no_grad()
-    def __call__(self, replacements: Mapping[str, Tensor]) -> nn.Module:
+    def __call__(self, replacements: Mapping[str, Tensor]) -> Model:
         """Every rank calls this. Weights that are whole already are shared, not copied."""
         chosen = [replacements.get(name, parameter) for name, parameter in self._model.named_parameters()]
-        weights = [weight.full_tensor() if isinstance(weight, DTensor) else weight for weight in chosen]
-        whole = _with_parameters(self._skeleton, weights)
+        whole = _with_parameters(self._skeleton, list(map(whole_tensor, chosen)))
         for name, buffer in whole.named_buffers():
             buffer.copy_(self._model.get_buffer(name))
         return whole
 
 
-def _with_parameters(model: nn.Module, weights: Sequence[Tensor]) -> nn.Module:
+def _with_parameters(model: Model, weights: Sequence[Tensor]) -> Model:
     pairs = zip(model.parameters(), weights, strict=True)
     return copy.deepcopy(model, {id(old): nn.Parameter(new.detach(), requires_grad=False) for old, new in pairs})

@@ -1,4 +1,4 @@
-"""The gradient of a global batch's loss, exact for any ranks and micro-batches.
+"""Gradient caching: the gradient of a global batch's loss, exact for any ranks and micro-batches.
 
 A cross-sample loss needs every sample's features before any sample's backward pass. So the features come
 first, without graphs; the loss is differentiated with respect to them; and each micro-batch is then replayed
@@ -7,7 +7,6 @@ with its rows of that gradient. The last one keeps its graph, and needs no repla
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +17,12 @@ from clipmill.distributed import World
 from clipmill.engine.batch_split import BatchSplit
 from clipmill.engine.flops import counting_flops
 from clipmill.engine.fsdp import average_unsharded_gradients, is_sharded
+from clipmill.engine.gather import GatheredFeatures
 from clipmill.engine.loss_scaler import RunningStatistics
 from clipmill.engine.precision import autocast
 from clipmill.engine.stopwatch import Stopwatch
 from clipmill.seeds import derive_seed
+from clipmill.torch_private import after_backward
 
 
 class GradCache:
@@ -35,7 +36,7 @@ class GradCache:
         self._seed = seed
         self._rank_sizes = split.rank_sizes
         self._rows = split.rows(world.rank)
-        self._micro_sizes = [len(rows) for rows in split.micro_rows(world.rank)]
+        self._first_micro_size = len(split.micro_rows(world.rank)[0])
 
     def __call__(self, micro_batches: list[Batch], step: int, loss_scale: Tensor | float = 1.0) -> Tensor:
         """Leave `loss_scale` times the gradient in the parameters of every rank, and return the loss."""
@@ -63,7 +64,8 @@ class GradCache:
         for number in order:
             # Only the final forward and backward may synchronise, or ranks would end with different gradients.
             with self._synchronised(number == order[-1]):
-                outputs, kept = kept or self.forward(batches[number], step, number), None
+                outputs = kept or self.forward(batches[number], step, number)
+                kept = None
                 terms = [total / denominators[name] for name, total in outputs.sums.items()]
                 pairs = [(outputs.features[name], gradient) for name, gradient in feature_gradients[number].items()]
                 pairs += [(term * weight, torch.ones_like(term)) for term in terms]
@@ -87,7 +89,7 @@ class GradCache:
         with counting_flops() as count:
             self.forward(self.prepare(batch), step, 0)
         self.statistics.restore(statistics)
-        return count.total * len(self._rows) / self._micro_sizes[0]
+        return count.total * len(self._rows) / self._first_micro_size
 
     def prepare(self, batch: Batch) -> Batch:
         with torch.no_grad(), autocast(self._world.device, self._dtype):
@@ -103,15 +105,15 @@ class GradCache:
         with autocast(device, self._dtype):
             return self.wrapped(batch)
 
-    def _synchronised(self, now: bool) -> AbstractContextManager[Any]:
+    def _synchronised(self, now: bool) -> AbstractContextManager[object]:
         """FSDP reduces after every micro-batch, or each rank would hold whole gradients in between."""
-        return (
-            self.wrapped.no_sync() if not now and isinstance(self.wrapped, DistributedDataParallel) else nullcontext()
-        )
+        if isinstance(self.wrapped, DistributedDataParallel) and not now:
+            return self.wrapped.no_sync()
+        return nullcontext()
 
     def _time_the_last_reduction(self, _gradient: Tensor) -> None:
         """Autograd calls this back when its own work is done, and only then DDP, which waits for the other ranks."""
-        torch.autograd.Variable._execution_engine.queue_callback(partial(self.stopwatch.start, "communication"))
+        after_backward(partial(self.stopwatch.start, "communication"))
 
     def _communicating(self) -> AbstractContextManager[None]:
         return self.stopwatch.during("communication" if self._world.is_distributed else None)
@@ -125,24 +127,23 @@ class GradCache:
         # Where nothing was counted the sum is zero too, and stays attached to the graph.
         return dict(zip(counts[0], torch.where(totals > 0, totals, 1), strict=True))
 
-    def _differentiate_joint_loss(
-        self, features: list[dict[str, Tensor]], weight: Tensor | float
-    ) -> tuple[Tensor, list[dict[str, Tensor]]]:
+    def _differentiate_joint_loss(self, parts: list[Batch], weight: Tensor | float) -> tuple[Tensor, list[Batch]]:
         """This rank's share of the loss, and for each micro-batch the whole loss's gradient for its features."""
-        template = features[-1]
-        widths = [feature[0].numel() for feature in template.values()]
-
-        def flat(parts: dict[str, Tensor]) -> Tensor:  # one matrix, so that each direction is one collective
-            return torch.cat([part.detach().reshape(len(part), -1) for part in parts.values()], dim=1)
-
-        def named(matrix: Tensor) -> dict[str, Tensor]:
-            columns = zip(template.items(), matrix.split(widths, dim=1), strict=True)
-            return {name: part.reshape(-1, *like.shape[1:]).to(like.dtype) for (name, like), part in columns}
-
+        own = {name: torch.cat([part[name].detach() for part in parts]) for name in parts[-1]}
         with self._communicating():
-            gathered = self._world.gather_rows(torch.cat([flat(each) for each in features]), self._rank_sizes)
-        share = self.objective.joint_loss(named(gathered.requires_grad_()), self._rows)
-        [gradient] = torch.autograd.grad(share * weight, gathered)
+            gathered = GatheredFeatures(own, self._row_counts(own), self._world)
+        share = self.objective.joint_loss(gathered.features, self._rows)
+        (share * weight).backward(inputs=gathered.leaves)
         with self._communicating():
-            own = self._world.sum_own_rows(gradient, self._rank_sizes)
-        return share.detach(), [named(part) for part in own.split(self._micro_sizes)]
+            gradients = gathered.own_gradients()
+        pieces = {name: gradient.split([len(part[name]) for part in parts]) for name, gradient in gradients.items()}
+        return share.detach(), [dict(zip(pieces, each, strict=True)) for each in zip(*pieces.values(), strict=True)]
+
+    def _row_counts(self, features: Batch) -> dict[str, tuple[int, ...]]:
+        """Of each feature, on each rank."""
+        if self.objective.one_row_per_sample:
+            return dict.fromkeys(features, tuple(self._rank_sizes))
+        table = torch.zeros(len(features), self._world.size, dtype=torch.int64)
+        table[:, self._world.rank] = torch.tensor([len(feature) for feature in features.values()])
+        counts = torch.tensor(self._world.sum_on_host(table.flatten().tolist())).view_as(table)
+        return dict(zip(features, map(tuple, counts.tolist()), strict=True))

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from clipmill.torch_private import foreach_copy
+
 _GROWTH_INTERVAL = 2000
 
 
@@ -38,8 +40,8 @@ class LossScaler(nn.Module):
         return skip
 
     def gauges(self) -> dict[str, Tensor]:
-        names = ["skipped_steps", "skipped_in_a_row"] + ["loss_scale"] * self.scales_loss
-        return {name: self.get_buffer(name) for name in names}
+        counts = {"skipped_steps": self.skipped_steps, "skipped_in_a_row": self.skipped_in_a_row}
+        return counts | {"loss_scale": self.loss_scale} if self.scales_loss else counts
 
 
 class RunningStatistics:
@@ -55,4 +57,4 @@ class RunningStatistics:
 
     def restore(self, snapshot: list[Tensor]) -> None:
         for group, values in zip(self._groups, snapshot, strict=True):
-            torch._foreach_copy_([b.view(-1) for b in group], values.split([b.numel() for b in group]))
+            foreach_copy([b.view(-1) for b in group], values.split([b.numel() for b in group]))

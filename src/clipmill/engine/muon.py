@@ -5,14 +5,14 @@ Muon steps along the orthogonal matrix nearest to its momentum, so every directi
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from clipmill.engine.fsdp import own_part
-from clipmill.engine.optimizers import AdamW
+from clipmill.contracts import ParameterGroup
+from clipmill.engine.fsdp import own_part, whole_tensor
+from clipmill.torch_private import AdamW
 
 _MOMENTUM = 0.95
 # A quintic that drives every singular value near 1 in a few rounds (Jordan et al., 2024).
@@ -22,7 +22,7 @@ _STEP_SIZE = 10
 _NARROWEST = 16
 
 
-def with_muon(groups: list[dict[str, Any]], blocks: list[nn.Module]) -> list[dict[str, Any]]:
+def with_muon(groups: list[ParameterGroup], blocks: list[nn.Module]) -> list[ParameterGroup]:
     """Split the groups. Depthwise kernels and other thin weights stay with AdamW."""
     matrices = {p for block in blocks for p in block.parameters() if p.ndim > 1 and min(p.shape[:2]) >= _NARROWEST}
     return [
@@ -74,7 +74,7 @@ class MuonWithAdamW(AdamW):
             gradient.div_(self.grad_scale)
         momentum.lerp_(gradient.masked_fill_(goes_ahead == 0, 0), goes_ahead * (1 - _MOMENTUM))
         gradient.lerp_(momentum, _MOMENTUM)
-        return direction.full_tensor() if isinstance(direction, DTensor) else direction
+        return whole_tensor(direction)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:

@@ -1,27 +1,20 @@
-"""AdamW, with open_clip's choice of what decays."""
+"""The optimizer and its parameter groups, with open_clip's choice of what gets weight decay."""
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from clipmill.engine.fsdp import own_part
+from clipmill.contracts import ParameterGroup
+from clipmill.engine.muon import MuonWithAdamW
 from clipmill.errors import InputError
+from clipmill.options.base import resolved
+from clipmill.options.common import OptimizerOptions
+from clipmill.torch_private import AdamW
 
 
-class AdamW(torch.optim.AdamW):
-    """Gives its kernel the rank's own shards. DTensor would derive all their layouts again for every new rate."""
-
-    def _init_group(self, group: dict[str, Any], *lists: list[Tensor]) -> bool:
-        has_complex = super()._init_group(group, *lists)
-        for tensors in lists:
-            tensors[:] = map(own_part, tensors)
-        return has_complex
-
-
-def decay_groups(model: nn.Module, weight_decay: float, exclude: Sequence[str] = ()) -> list[dict[str, Any]]:
+def decay_groups(model: nn.Module, weight_decay: float, exclude: Sequence[str] = ()) -> list[ParameterGroup]:
     """Vectors and scalars do not decay, nor what a module declares exempt, nor what `exclude` matches."""
     parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     for pattern in exclude:
@@ -35,17 +28,19 @@ def decay_groups(model: nn.Module, weight_decay: float, exclude: Sequence[str] =
     decayed: list[Tensor] = []
     exempt: list[Tensor] = []
     for name, parameter in parameters.items():
-        is_exempt = parameter.ndim < 2 or any(fnmatchcase(name, pattern) for pattern in patterns)
-        (exempt if is_exempt else decayed).append(parameter)
+        if parameter.ndim < 2 or any(fnmatchcase(name, pattern) for pattern in patterns):
+            exempt.append(parameter)
+        else:
+            decayed.append(parameter)
     return [{"params": exempt, "weight_decay": 0.0}, {"params": decayed, "weight_decay": weight_decay}]
 
 
-def with_lr_scales(groups: list[dict[str, Any]], shares: Mapping[Tensor, float]) -> list[dict[str, Any]]:
-    """Split the groups, so that each parameter gets its share of the scheduled rate."""
+def with_lr_scales(groups: list[ParameterGroup], scales: Mapping[Tensor, float]) -> list[ParameterGroup]:
+    """Split the groups, so that each parameter gets its own multiple of the scheduled learning rate."""
     return [
-        group | {"params": [p for p in group["params"] if shares.get(p, 1) == share], "rate_share": share}
+        group | {"params": [p for p in group["params"] if scales.get(p, 1) == scale], "rate_share": scale}
         for group in groups
-        for share in dict.fromkeys(shares.get(parameter, 1) for parameter in group["params"])
+        for scale in dict.fromkeys(scales.get(parameter, 1) for parameter in group["params"])
     ]
 
 
@@ -56,3 +51,8 @@ def step_unless(optimizer: torch.optim.Optimizer, lr: float, *, skip: Tensor, di
     # The two attributes are how torch's GradScaler talks to a fused optimizer.
     vars(optimizer).update(found_inf=skip.float(), grad_scale=None if divisor is None else divisor.float())
     optimizer.step()
+
+
+def create_optimizer(groups: list[ParameterGroup], options: OptimizerOptions) -> torch.optim.Optimizer:
+    kind = MuonWithAdamW if options.opt == "muon" else AdamW
+    return kind(groups, betas=(options.beta1, resolved(options.beta2)), eps=resolved(options.eps), fused=True)

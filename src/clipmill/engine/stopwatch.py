@@ -10,6 +10,8 @@ import torch
 
 from clipmill.contracts import Activity
 
+_Mark = Any  # seconds on the host's clock, or a CUDA event
+
 
 class Stopwatch:
     """Adds up the time spent on anything but computing.
@@ -20,8 +22,8 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._seconds: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
-        self._started: tuple[Activity, Any] | None = None
-        self._unread: deque[tuple[Activity, Any, Any]] = deque()
+        self._started: tuple[Activity, _Mark] | None = None
+        self._unread: deque[tuple[Activity, _Mark, _Mark]] = deque()
 
     def start(self, activity: Activity) -> None:
         self._started = self._started or (activity, self._mark())
@@ -50,7 +52,7 @@ class Stopwatch:
         seconds, self._seconds = self._seconds, dict.fromkeys(self._seconds, 0.0)
         return seconds
 
-    def _mark(self) -> Any:
+    def _mark(self) -> _Mark:
         if not self._on_gpu:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)

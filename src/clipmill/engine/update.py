@@ -8,7 +8,7 @@ from torch import Tensor
 
 from clipmill.contracts import Batch
 from clipmill.distributed import World
-from clipmill.engine.ddp import distribute
+from clipmill.engine.ddp import wrap_in_ddp
 from clipmill.engine.ema import EMA
 from clipmill.engine.fsdp import is_sharded, total_norm
 from clipmill.engine.grad_cache import GradCache
@@ -20,11 +20,11 @@ from clipmill.engine.optimizers import step_unless
 class Update:
     grad_cache: GradCache
     optimizer: torch.optim.Optimizer
-    guard: LossScaler
+    loss_scaler: LossScaler
     world: World
     clip_norm: float | None = None
     static_graph: bool = False
-    average: EMA | None = None
+    ema: EMA | None = None
     # Called while the parameters hold their gradients, with the step and the loss scale that those still carry.
     watch: Callable[[int, Tensor | None], None] | None = None
 
@@ -32,26 +32,28 @@ class Update:
         """Returns scalars for the log, without waiting for them."""
         objective, statistics = self.grad_cache.objective, self.grad_cache.statistics
         if self.world.is_distributed and self.grad_cache.wrapped is objective and not is_sharded(objective):
-            distribute(self.grad_cache, self.world, micro_batches, step, static_graph=self.static_graph)
+            wrap_in_ddp(self.grad_cache, self.world, micro_batches, step, static_graph=self.static_graph)
         before = statistics.snapshot()
-        scale = self.guard.loss_scale if self.guard.scales_loss else None
+        scale = self.loss_scaler.loss_scale if self.loss_scaler.scales_loss else None
         loss = self.grad_cache(micro_batches, step, 1.0 if scale is None else scale)
         if self.watch:
             self.watch(step, scale)
 
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         norm = total_norm([p.grad for p in parameters if p.grad is not None], self.world)
-        norm, divisor = (norm, None) if scale is None else (norm / scale, scale)
+        if scale is not None:
+            norm = norm / scale
+        divisor = scale
         if self.clip_norm is not None:
             excess = ((norm + 1e-6) / self.clip_norm).clamp(min=1)
             divisor = excess if divisor is None else excess * divisor
 
-        skip = self.guard.record(loss, norm)
+        skip = self.loss_scaler.record(loss, norm)
         step_unless(self.optimizer, lr, skip=skip, divisor=divisor)
         self.optimizer.zero_grad()
         statistics.restore([torch.where(skip, *pair) for pair in zip(before, statistics.snapshot(), strict=True)])
         with torch.no_grad():
             objective.after_update()
-            if self.average:
-                self.average.update(skip)
-            return {"loss": loss, "grad_norm": norm, **objective.gauges(), **self.guard.gauges()}
+            if self.ema:
+                self.ema.update(skip)
+            return {"loss": loss, "grad_norm": norm, **objective.gauges(), **self.loss_scaler.gauges()}

@@ -12,41 +12,40 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Damage
 from clipmill.data.workers import Loaded, load_in_order
 from clipmill.distributed import World, split_evenly
 from clipmill.errors import DamagedSampleError, InputError, listing
 from clipmill.images.decode import decode_image
 from clipmill.models.built_model import BuiltModel
+from clipmill.options.base import RawOptions
+from clipmill.options.common import LoaderOptions
 from clipmill.sources.records import Record, Source
 from clipmill.terminal import log, progress
+from clipmill.towers.tower import ClipModel, evaluation_mode
 
 # Far beyond any context length; BPE takes quadratic time on a long word.
 MAX_CHARACTERS = 10_000
+Note = Any  # what a task keeps of a record, as JSON values
 
 
 @dataclass(frozen=True)
 class Encoder:
     """Uses the stock model and the reference transform, in float32. All ranks call alike, and get the same."""
 
-    model: Any
+    model: ClipModel
     built: BuiltModel
     world: World
     batch_size: int
-    config: TrainConfig
+    options: LoaderOptions
+    trained_with: RawOptions  # the options of the model's run; empty for a published model
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        was_training = self.model.training
         for buffer in self.model.buffers():  # every rank scores the model that the main one saves
             self.world.copy_from_main(buffer)
-        try:
-            self.model.eval()
-            with torch.no_grad():
-                yield
-        finally:
-            self.model.train(was_training)
+        with evaluation_mode(self.model), torch.no_grad():
+            yield
 
     def texts(self, texts: Sequence[str]) -> Tensor:
         features = self._zeros(len(texts))
@@ -73,16 +72,16 @@ class Encoder:
         self,
         name: str,
         source: Source,
-        note: Callable[[Record], Any],
-        reduce: Callable[[Tensor, list[Any]], Tensor] = lambda features, notes: features,
+        note: Callable[[Record], Note],
+        reduce: Callable[[Tensor, list[Note]], Tensor] = lambda features, notes: features,
         count: int | None = None,
-    ) -> tuple[Tensor, list[Any]]:
+    ) -> tuple[Tensor, list[Note]]:
         """A row and a note for each of the first `count` images that can be read, in order.
 
-        `note` takes from a record what the task needs, as JSON values. `reduce` makes rows of a batch's features.
+        `note` takes from a record what the task needs. `reduce` makes rows of a batch's features.
         """
 
-        def rows_of(images: Tensor, shown: Tensor, notes: list[Any]) -> Tensor:
+        def rows_of(images: Tensor, shown: Tensor, notes: list[Note]) -> Tensor:
             return reduce(self.model.encode_image(images, normalize=True)[shown], notes)
 
         return self.rows_of_images(name, source, note, rows_of, reduce(self._zeros(0), []), count)
@@ -91,22 +90,22 @@ class Encoder:
         self,
         name: str,
         source: Source,
-        note: Callable[[Record], Any],
-        rows_of: Callable[[Tensor, Tensor, list[Any]], Tensor],
+        note: Callable[[Record], Note],
+        rows_of: Callable[[Tensor, Tensor, list[Note]], Tensor],
         no_rows: Tensor,
         count: int | None = None,
-    ) -> tuple[Tensor, list[Any]]:
+    ) -> tuple[Tensor, list[Note]]:
         """Likewise. `rows_of` gets a batch's distinct pictures, which of them each record shows, and the notes."""
         world, count = self.world, count or len(source)
-        reader = _Reader(source, self.built.transform, note, self.config.max_image_pixels)
+        reader = _Reader(source, self.built.transform, note, self.options.max_image_pixels)
         batches = self.own_batches(count)
         rows = no_rows.new_empty(sum(map(len, batches)), *no_rows.shape[1:])
 
-        def encode_own_share() -> tuple[list[Any], list[Damage]]:
-            notes: list[Any] = []
+        def encode_own_share() -> tuple[list[Note], list[Damage]]:
+            notes: list[Note] = []
             damaged: list[Damage] = []
             with (
-                load_in_order(reader.load, batches, self.config.workers, world.device) as loaded,
+                load_in_order(reader.load, batches, self.options.workers, world.device) as loaded,
                 progress(name, len(batches)) as advance,
             ):
                 for part in loaded:
@@ -157,7 +156,7 @@ def without_repeats(items: Sequence[str], device: torch.device) -> tuple[list[st
 class _Reader:
     source: Source
     transform: Callable[[Image.Image], Tensor]
-    note: Callable[[Record], Any]
+    note: Callable[[Record], Note]
     max_pixels: int
 
     def load(self, numbers: range) -> Loaded:

@@ -7,12 +7,12 @@ from typing import Self
 
 import torch
 
-from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
 from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.metrics import Scores, group_scores, macro_f1, share_of, shares_by_group
 from clipmill.evaluation.task import Task
 from clipmill.evaluation.zeroshot import FurtherScores, Hits
+from clipmill.options.common import TaskOptions
 from clipmill.sources.labelled_images import LabelledImages, numbers_of, open_labelled
 from clipmill.sources.records import Team
 
@@ -59,7 +59,7 @@ class FacesTask(Task):
     data: LabelledImages
 
     @classmethod
-    def open(cls, path: str, config: TrainConfig, team: Team) -> Self:
+    def open(cls, path: str, config: TaskOptions, team: Team) -> Self:
         data = open_labelled(path, config, team, member="npy")
         for question in _FACE_QUESTIONS:
             if not (_lines_for(question, data.class_names) and _lines_for(question, data.templates)):

@@ -6,15 +6,15 @@ from dataclasses import replace
 from open_clip import IMAGENET_CLASSNAMES, OPENAI_IMAGENET_TEMPLATES
 from timm.data import ImageNetInfo
 
-from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
 from clipmill.evaluation.zeroshot import ZeroShotTask
+from clipmill.options.common import TaskOptions
 from clipmill.sources.labelled_images import open_labelled
 from clipmill.sources.records import Team
 from clipmill.terminal import log
 
 
-def open_imagenet(path: str, config: TrainConfig, team: Team) -> ZeroShotTask:
+def open_imagenet(path: str, config: TaskOptions, team: Team) -> ZeroShotTask:
     data = open_labelled(path, config, team, assumed_names=IMAGENET_CLASSNAMES)
     renumbering = _imagenet_classes(data.class_names, path)
     if len(set(renumbering)) < len(IMAGENET_CLASSNAMES):

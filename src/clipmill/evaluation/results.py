@@ -4,8 +4,9 @@ import hashlib
 import json
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
+from clipmill.contracts import Json
 from clipmill.errors import InputError
 from clipmill.evaluation.metrics import Scores
 from clipmill.storage.files import publish, publish_text
@@ -13,10 +14,10 @@ from clipmill.storage.urls import Place
 from clipmill.terminal import log
 
 FORMAT_VERSION = 1
-Line = dict[str, Any]
+ResultLine = Json
 
 
-def result_line(key: str, name: str, scores: Scores, main_metric: str | None) -> Line:
+def result_line(key: str, name: str, scores: Scores, main_metric: str | None) -> ResultLine:
     """JSON has no NaN, so that is null."""
     metrics = {k: None if v is None or not math.isfinite(v) else v for k, v in scores.items()}
     return {"key": key, "dataset": name, "metrics": metrics | {"main_metric": metrics.get(main_metric or "")}}
@@ -25,8 +26,8 @@ def result_line(key: str, name: str, scores: Scores, main_metric: str | None) ->
 @dataclass(frozen=True)
 class Results:
     path: Place
-    mark: dict[str, Any]
-    lines: dict[str, Line]  # by task key
+    mark: Json
+    lines: dict[str, ResultLine]  # by task key
 
     @classmethod
     def open(cls, path: Place, digest: str, step: int | None) -> Self:
@@ -47,7 +48,7 @@ class Results:
         results._write()  # also shows, before any work, whether the place can be written
         return results
 
-    def add(self, line: Line) -> None:
+    def add(self, line: ResultLine) -> None:
         self.lines[line["key"]] = line | {"clipmill": self.mark}
         self._write()
 
@@ -55,7 +56,7 @@ class Results:
         publish_text(self.path, "".join(json.dumps(line) + "\n" for line in self.lines.values()))
 
 
-def _parse(text: bytes) -> Line:
+def _parse(text: bytes) -> ResultLine:
     """A line that is damaged, or another program's, has an empty mark."""
     try:
         line = json.loads(text)

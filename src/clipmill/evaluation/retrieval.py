@@ -1,18 +1,20 @@
 """Retrieval in both directions and the contrastive loss, in memory that is linear in the number of pairs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import xxhash
 from torch import Tensor
 
 from clipmill.distributed import World
-from clipmill.evaluation.encoder import Encoder, without_repeats
+from clipmill.evaluation.encoder import Encoder, Note, without_repeats
 from clipmill.evaluation.metrics import Scores, place_of_first_match
 from clipmill.evaluation.task import CaptionedTask
 from clipmill.losses.clip import clip_loss
 from clipmill.losses.siglip import siglip_loss
-from clipmill.sources.records import Record
+from clipmill.options.common import TaskOptions
+from clipmill.sources.captioned_images import open_captioned
+from clipmill.sources.records import Record, Team
 
 CUTOFFS = (1, 5, 10)
 RECALLS = tuple(f"{target}_retrieval_recall@{k}" for target in ("image", "text") for k in CUTOFFS)
@@ -20,7 +22,7 @@ SCORES_IN_A_BLOCK = 1 << 22
 _LOSS_ROWS = 2048
 
 
-class Gallery(NamedTuple):
+class Embeddings(NamedTuple):
     """Equal captions share a row of `texts`, so that they tie exactly however they were batched."""
 
     images: Tensor
@@ -30,6 +32,10 @@ class Gallery(NamedTuple):
 
 
 class RetrievalTask(CaptionedTask):
+    @classmethod
+    def open(cls, paths: str, config: TaskOptions, team: Team) -> Self:
+        return cls(open_captioned(paths, config, team))
+
     @property
     def main_metric(self) -> str:
         return "mean_recall@1"
@@ -38,11 +44,13 @@ class RetrievalTask(CaptionedTask):
         return f"retrieval on {self._extent}"
 
     def _score(self, encoder: Encoder) -> Scores:
-        gallery, model, siglip = self._encode(encoder), encoder.model, encoder.config.siglip
+        embeddings, model, siglip = self._encode(encoder), encoder.model, encoder.trained_with.get("siglip")
         bias = None if siglip is False else model.logit_bias
-        return recalls(gallery, encoder.world) | {"loss": loss(gallery, model.logit_scale.exp(), bias, encoder.world)}
+        return recalls(embeddings, encoder.world) | {
+            "loss": loss(embeddings, model.logit_scale.exp(), bias, encoder.world)
+        }
 
-    def _encode(self, encoder: Encoder) -> Gallery:
+    def _encode(self, encoder: Encoder) -> Embeddings:
         """Records with the same picture are one image, with the captions of them all."""
         device = encoder.world.device
         features, notes = encoder.images(self.name, self.data.source, self._note, count=self.data.count)
@@ -51,14 +59,14 @@ class RetrievalTask(CaptionedTask):
             features = features[_firsts(image_of, len(pictures))]
         texts, text_of = without_repeats([caption for _, captions in notes for caption in captions], device)
         counts = torch.tensor([len(captions) for _, captions in notes], device=device)
-        return Gallery(features, encoder.texts(texts), image_of.repeat_interleave(counts), text_of)
+        return Embeddings(features, encoder.texts(texts), image_of.repeat_interleave(counts), text_of)
 
-    def _note(self, record: Record) -> Any:
+    def _note(self, record: Record) -> Note:
         return xxhash.xxh3_128_hexdigest(record.image), self.data.captions.all_of(record)
 
 
-def recalls(gallery: Gallery, world: World) -> Scores:
-    images, texts, image_of, text_of = gallery
+def recalls(embeddings: Embeddings, world: World) -> Scores:
+    images, texts, image_of, text_of = embeddings
     numbers, cutoffs = torch.arange(len(images), device=world.device), torch.tensor(CUTOFFS, device=world.device)
     found = torch.zeros(2, len(CUTOFFS), dtype=torch.float64, device=world.device)
     for rows in own_blocks(len(text_of), SCORES_IN_A_BLOCK // len(images), world):
@@ -74,9 +82,9 @@ def recalls(gallery: Gallery, world: World) -> Scores:
     return {"mean_recall@1": (shares[0] + shares[len(CUTOFFS)]) / 2, **dict(zip(RECALLS, shares, strict=True))}
 
 
-def loss(gallery: Gallery, scale: Tensor, bias: Tensor | None, world: World) -> float:
+def loss(embeddings: Embeddings, scale: Tensor, bias: Tensor | None, world: World) -> float:
     """Of all images as one batch, each with its first caption: SigLIP's if there is a bias, otherwise CLIP's."""
-    images, texts, image_of, text_of = gallery
+    images, texts, image_of, text_of = embeddings
     firsts = text_of[_firsts(image_of, len(images))]
     if not torch.equal(firsts, torch.arange(len(texts), device=world.device)):
         texts = texts[firsts]

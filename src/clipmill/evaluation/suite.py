@@ -1,6 +1,5 @@
 """Finding and opening a task's data, where DataComp's `download_evalsets.py` leaves it."""
 
-from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, listing
 from clipmill.evaluation.group_robustness import FURTHER_SCORES, FacesTask
 from clipmill.evaluation.retrieval import RetrievalTask
@@ -9,12 +8,13 @@ from clipmill.evaluation.task_factory import open_recognised
 from clipmill.evaluation.tasklist import FACES
 from clipmill.evaluation.winogavil import WinogavilTask
 from clipmill.evaluation.zeroshot import ZeroShotTask
+from clipmill.options.common import CommonOptions
 from clipmill.sources.records import Team
 from clipmill.sources.winogavil_data import open_puzzles
 from clipmill.storage.urls import Place
 
 
-def open_suite_task(key: str, data_dir: Place, config: TrainConfig, team: Team) -> Task:
+def open_suite_task(key: str, data_dir: Place, config: CommonOptions, team: Team) -> Task:
     kind, _, rest = key.partition("/")
     names = {"fairness": [rest, key], "retrieval": [key, rest]}.get(kind, [key])
     folders = [data_dir / f"wds_{name.replace('/', '-')}{end}" for end in ("_test", "") for name in names]

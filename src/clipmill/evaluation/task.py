@@ -1,17 +1,21 @@
 """What every evaluation has in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self, cast
 
-from clipmill.config.train_config import TrainConfig
+from torch import nn
+
 from clipmill.contracts import Evaluator
 from clipmill.distributed import World
 from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.metrics import Scores
 from clipmill.models.built_model import BuiltModel
-from clipmill.sources.captioned_images import CaptionedImages, open_captioned
+from clipmill.options.common import CommonOptions
+from clipmill.sources.captioned_images import CaptionedImages
 from clipmill.sources.records import Team
+from clipmill.towers.tower import ClipModel
 
 
 class Task(ABC):
@@ -37,15 +41,23 @@ class Task(ABC):
     def _score(self, encoder: Encoder) -> Scores: ...
 
 
+class RecognisedTask(Task):
+    """A task of a recipe package, which `clipmill eval` offers its data to before trying the general ones."""
+
+    own_options: ClassVar[Sequence[str]] = ()  # these are refused unless some data is of this kind
+    needed_data: ClassVar[str] = ""
+
+    @classmethod
+    @abstractmethod
+    def for_data(cls, path: str, config: CommonOptions, team: Team, *, flag: str, is_asked: bool) -> Self | None:
+        """None if the data that `flag` named is of another kind, unless `--task` has asked for this one."""
+
+
 @dataclass(frozen=True)
 class CaptionedTask(Task):
     """A task on pictures with their captions."""
 
     data: CaptionedImages
-
-    @classmethod
-    def open(cls, paths: str, config: TrainConfig, team: Team) -> Self:
-        return cls(open_captioned(paths, config, team))
 
     @property
     def name(self) -> str:
@@ -53,7 +65,7 @@ class CaptionedTask(Task):
 
     @property
     def _extent(self) -> str:
-        part = f" of {len(self.data.source):,}" * (self.data.count < len(self.data.source))
+        part = f" of {len(self.data.source):,}" if self.data.count < len(self.data.source) else ""
         return f"{self.name}: {self.data.count:,}{part} samples"
 
 
@@ -62,7 +74,7 @@ class RunEvaluation:
     """A task as a training run uses it."""
 
     task: Task
-    config: TrainConfig
+    config: CommonOptions
     epochs_between: int
     names: dict[str, str]  # each of the task's scores that is logged, and its name there; the headline first
 
@@ -74,8 +86,9 @@ class RunEvaluation:
         return self.task.describe()
 
     def evaluator(self, built: BuiltModel, world: World, batch_size: int) -> Evaluator:
-        def evaluate(model: object) -> dict[str, float]:
-            scores = self.task.score(Encoder(model, built, world, batch_size, self.config))
+        def evaluate(model: nn.Module) -> dict[str, float]:
+            encoder = Encoder(cast(ClipModel, model), built, world, batch_size, self.config, dict(self.config))
+            scores = self.task.score(encoder)
             return {name: score for key, name in self.names.items() if (score := scores[key]) is not None}
 
         return evaluate

@@ -1,20 +1,19 @@
 """The evaluations that options ask for."""
 
-from clipmill.config.train_config import TrainConfig
+from pkgutil import resolve_name
+
 from clipmill.evaluation.imagenet import open_imagenet
-from clipmill.evaluation.panoptic import PanopticTask
 from clipmill.evaluation.retrieval import RECALLS, RetrievalTask
-from clipmill.evaluation.same_group import SameGroupTask
-from clipmill.evaluation.task import RunEvaluation, Task
+from clipmill.evaluation.task import RecognisedTask, RunEvaluation, Task
 from clipmill.evaluation.zeroshot import ZeroShotTask
+from clipmill.options.common import CommonOptions
 from clipmill.options.import_paths import DATASET
-from clipmill.sources.coco import read_coco
-from clipmill.sources.outfits import holds_groups
+from clipmill.registry import RECIPE_TASKS
 from clipmill.sources.purpose import is_for_retrieval
 from clipmill.sources.records import Team
 
 
-def open_zero_shot_tasks(config: TrainConfig, team: Team) -> list[RunEvaluation]:
+def open_zero_shot_tasks(config: CommonOptions, team: Team) -> list[RunEvaluation]:
     evaluations = []
     for prefix, path, open_task in (
         ("zeroshot", config.zeroshot_data, ZeroShotTask.open),
@@ -28,7 +27,7 @@ def open_zero_shot_tasks(config: TrainConfig, team: Team) -> list[RunEvaluation]
     return evaluations
 
 
-def open_tasks(config: TrainConfig, team: Team) -> list[RunEvaluation]:
+def open_tasks(config: CommonOptions, team: Team) -> list[RunEvaluation]:
     evaluations = open_zero_shot_tasks(config, team)
     if config.val_data:
         retrieval = RetrievalTask.open(config.val_data, config, team)
@@ -37,16 +36,22 @@ def open_tasks(config: TrainConfig, team: Team) -> list[RunEvaluation]:
     return evaluations
 
 
-def open_recognised(path: str, config: TrainConfig, team: Team, kind: str | None = None) -> Task:
-    """`kind` is `classification`, `retrieval`, `groups` or `regions`; without it, the data decides."""
-    if kind == "regions" or (not kind and read_coco(path, config.csv_encoding)):
-        root = config.val_image_root or config.data_root
-        return PanopticTask.open(path, config.model_copy(update={"val_image_root": root}))
-    kind = kind or ("retrieval" if path.startswith(DATASET) else None)
-    if kind == "groups" or (not kind and (config.group_key or team.on_main(lambda: holds_groups(path, config)))):
-        return SameGroupTask.open(path, config, team)
-    is_retrieval = kind == "retrieval" if kind else team.on_main(lambda: is_for_retrieval(path, config))
-    return RetrievalTask.open(path, config, team) if is_retrieval else ZeroShotTask.open(path, config, team)
+def recipe_tasks() -> dict[str, type[RecognisedTask]]:
+    return {kind: resolve_name(path) for kind, path in RECIPE_TASKS.items()}
+
+
+def open_recognised(
+    path: str, config: CommonOptions, team: Team, kind: str | None = None, flag: str = "--data"
+) -> Task:
+    """`kind` is a choice of `eval --task`. Without it the data decides, though `--val-data` never has classes."""
+    if not kind and path.startswith(DATASET):
+        kind = "retrieval"
+    for name, task_class in recipe_tasks().items():
+        if kind in (None, name) and (task := task_class.for_data(path, config, team, flag=flag, is_asked=bool(kind))):
+            return task
+    if not kind and (flag == "--val-data" or team.on_main(lambda: is_for_retrieval(path, config))):
+        kind = "retrieval"
+    return RetrievalTask.open(path, config, team) if kind == "retrieval" else ZeroShotTask.open(path, config, team)
 
 
 def _logged_names(task: ZeroShotTask) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
@@ -112,7 +112,7 @@ def averages(main_metrics: Mapping[Entry, float | None]) -> list[Average]:
     return result
 
 
-def _entry(key: str, fields: Any, path: str) -> Entry:
+def _entry(key: str, fields: object, path: str) -> Entry:
     if not isinstance(fields, dict) or not all(isinstance(fields.get(n, ""), str) for n in ("name", "main_metric")):
         raise InputError(f"In {path}, {key} needs indented `name:` and `main_metric:` lines below it, or nothing.")
     usual = _BY_KEY.get(key, Entry(key, key))

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from clipmill.config.train_config import TrainConfig
 from clipmill.distributed import World
 from clipmill.errors import InputError
-from clipmill.evaluation.encoder import Encoder
+from clipmill.evaluation.encoder import Encoder, Note
 from clipmill.evaluation.metrics import Scores, average_precision, place_of_first_match, share_of, shares_by_group
 from clipmill.evaluation.task import Task
+from clipmill.options.common import TaskOptions
 from clipmill.sources.labelled_images import LabelledImages, numbers_of, open_labelled
 from clipmill.sources.records import Record, Team
 
@@ -51,7 +51,7 @@ class ZeroShotTask(Task):
     further: FurtherScores | None = None
 
     @classmethod
-    def open(cls, path: str, config: TrainConfig, team: Team, further: FurtherScores | None = None) -> Self:
+    def open(cls, path: str, config: TaskOptions, team: Team, further: FurtherScores | None = None) -> Self:
         """With the user's prompts, else the data set's, else a default."""
         data = open_labelled(path, config, team)
         return cls(replace(data, templates=usable_templates(config.template or data.templates)), further)
@@ -112,7 +112,7 @@ class ZeroShot:
         stated = torch.tensor(notes).long()
         return Hits(stated[:, 0], rows[:, 0].cpu(), rows[:, 1].cpu(), stated[:, 1:])
 
-    def _rank(self, features: Tensor, notes: list[Any]) -> Tensor:
+    def _rank(self, features: Tensor, notes: list[Note]) -> Tensor:
         scores, device = self.classify(features), self.world.device
         labels = torch.tensor([note[0] for note in notes], device=device)
         matches = labels[:, None] == torch.arange(scores.shape[1], device=device)

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import yaml
 
 from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
+from clipmill.export.export_format import ExportFormat
+from clipmill.options.base import RawOptions
 
 _ALWAYS_SHOWN = ("recipe", "model", "global_batch_size", "lr", "wd", "warmup", "lr_scheduler", "precision", "seed")
 
@@ -16,24 +17,28 @@ _ALWAYS_SHOWN = ("recipe", "model", "global_batch_size", "lr", "wd", "warmup", "
 @dataclass(frozen=True)
 class Provenance:
     name: str
-    options: Mapping[str, Any] = field(default_factory=dict)
-    facts: Mapping[str, Any] = field(default_factory=dict)  # steps, samples, and how the weights were chosen
+    options: RawOptions = field(default_factory=dict)
+    facts: RawOptions = field(default_factory=dict)  # steps, samples, and how the weights were chosen
     scores: Mapping[str, float] = field(default_factory=dict)
     about_scores: str = ""
 
 
-def model_card(provenance: Provenance, library: str, usage: str) -> str:
-    front = {"library_name": library, "pipeline_tag": "zero-shot-image-classification", "tags": ["clip", "clipmill"]}
-    if library == "captioner":
-        front = {"library_name": "clipmill", "pipeline_tag": "image-to-text", "tags": ["clipmill"]}
+def model_card(provenance: Provenance, export_format: ExportFormat) -> str:
+    front = {
+        "library_name": export_format.library,
+        "pipeline_tag": export_format.pipeline,
+        "tags": [*export_format.tags],
+    }
     defaults = TrainConfig().model_dump(mode="json")
     settings = {
         name: _without_places(value)
         for name, value in provenance.options.items()
-        if name in _ALWAYS_SHOWN or (name in (*DEFINING_OPTIONS, "description") and value != defaults[name])
+        if name in _ALWAYS_SHOWN
+        or name not in defaults  # an imported recipe's own
+        or (name in (*DEFINING_OPTIONS, "description") and value != defaults[name])
     }
     title = re.sub(r"[^\w .,+-]+", " ", os.path.basename(provenance.name)).strip() or "Model"
-    parts = [f"---\n{_yaml(front)}---", f"# {title}", "Exported by clipmill.", f"```python\n{usage}\n```"]
+    parts = [f"---\n{_yaml(front)}---", f"# {title}", "Exported by clipmill.", f"```python\n{export_format.usage}\n```"]
     if provenance.scores:
         parts += ["## Scores", provenance.about_scores, _fenced(provenance.scores)]
     if settings:
@@ -41,7 +46,7 @@ def model_card(provenance: Provenance, library: str, usage: str) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _without_places(value: Any) -> Any:
+def _without_places(value: object) -> object:
     """A card is for handing on, and an address may hold a user's name or a signature."""
     if isinstance(value, dict):
         return {key: _without_places(each) for key, each in value.items()}
@@ -56,11 +61,11 @@ def _without_places(value: Any) -> Any:
     return "::".join(f".../{name[0] if name else ''}" for name in names)
 
 
-def _yaml(values: Mapping[str, Any]) -> str:
+def _yaml(values: RawOptions) -> str:
     return yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True, width=1000)
 
 
-def _fenced(values: Mapping[str, Any]) -> str:
+def _fenced(values: RawOptions) -> str:
     """Users' text stays text, even with backticks in it."""
     text = _yaml(values)
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))

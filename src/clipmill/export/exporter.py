@@ -1,27 +1,37 @@
 """An export is written aside, loaded again by its own library, and delivered only if it gives our embeddings."""
 
 import tempfile
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from pkgutil import resolve_name
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from safetensors.torch import save_file
+from torch import Tensor
 
 from clipmill.errors import ClipmillError, InputError
 from clipmill.export.card import Provenance, model_card
+from clipmill.export.export_format import ExportFormat
+from clipmill.export.open_clip_format import OPEN_CLIP_FORMAT
+from clipmill.export.sentence_transformers_format import SENTENCE_TRANSFORMERS_FORMAT
+from clipmill.export.transformers_format import TRANSFORMERS_FORMAT
 from clipmill.models.built_model import BuiltModel
-from clipmill.models.captioning.building import is_captioner
-from clipmill.models.captioning.folder import DESCRIPTION
+from clipmill.registry import MODEL_KINDS
 from clipmill.storage.files import entries_of, publish_copy
 from clipmill.storage.urls import Place
+from clipmill.towers.tower import evaluation_mode
 
 TOLERANCE = 1e-4
 _TEXTS = ["a", "A photo of 2 dogs, on the beach!", "naïve café 한국어", "very " * 600]
-# By these a folder is recognised, so one that an earlier export left would bring its weights back.
-_SIGNS = ("open_clip_config.json", "config.json", "modules.json", DESCRIPTION)
+RECIPE_WEIGHTS = "recipe/parameters.safetensors"
+
+
+def export_formats() -> dict[str, ExportFormat]:
+    """By their names in `--format`."""
+    general = {each.library: each for each in (OPEN_CLIP_FORMAT, TRANSFORMERS_FORMAT, SENTENCE_TRANSFORMERS_FORMAT)}
+    return general | {name: resolve_name(path).export for name, path in MODEL_KINDS.items()}
 
 
 def require_room(folder: Place, *, overwrite: bool) -> None:
@@ -32,29 +42,28 @@ def require_room(folder: Place, *, overwrite: bool) -> None:
 
 
 @torch.no_grad()
-def require_expressible(built: BuiltModel, library: str) -> None:
+def require_expressible(built: BuiltModel, name: str) -> None:
     """Changes nothing, so that a run can ask before it trains."""
-    if is_captioner(built.architecture) and library != "captioner":
-        raise InputError(f"{library} has no class for a captioner. Export with --format captioner.")
-    was_training = built.model.training
-    built.model.eval()
-    with torch.random.fork_rng(devices=[]):
-        _layout(library).check(built)
-    built.model.train(was_training)
+    if not built.is_dual_encoder and name != built.kind:
+        raise InputError(f"{name} has no class for a {built.kind}. Export with --format {built.kind}.")
+    with evaluation_mode(built.model), torch.random.fork_rng(devices=[]):
+        export_formats()[name].check(built)
 
 
 @torch.no_grad()
-def export(built: BuiltModel, library: str, folder: Place, provenance: Provenance) -> float:
+def export(
+    built: BuiltModel, library: str, folder: Place, provenance: Provenance, recipe_weights: dict[str, Tensor]
+) -> float:
     """Replaces files of the same names. Returns the largest difference between the two libraries' embeddings."""
     require_expressible(built, library)
-    layout = _layout(library)
+    layout = export_formats()[library]
     # At the model's own size, because each library resizes with its own rounding.
     draws = np.random.default_rng(0)
     images = [Image.fromarray(draws.integers(0, 256, (*built.preprocess["size"], 3), np.uint8)) for _ in range(2)]
     with tempfile.TemporaryDirectory(prefix="clipmill-") as scratch:
         written = Path(scratch)
         layout.write(built, written)
-        ours = getattr(layout, "outputs", _embeddings)(built, images, _TEXTS)
+        ours = layout.expected(built, images, _TEXTS)
         pairs = zip(ours, layout.embed(written, images, _TEXTS), strict=True)
         errors = torch.stack([(F.normalize(a) - F.normalize(b)).abs().max() for a, b in pairs])
         if not errors.max() <= TOLERANCE:
@@ -62,28 +71,22 @@ def export(built: BuiltModel, library: str, folder: Place, provenance: Provenanc
                 f"{library} does not give this model's embeddings: they differ by {errors[0]:.1e} for pictures and "
                 f"{errors[1]:.1e} for texts. Nothing was written; try another --format."
             )
-        (written / "README.md").write_text(model_card(provenance, library, layout.USAGE), encoding="utf-8")
+        if recipe_weights:
+            (written / RECIPE_WEIGHTS).parent.mkdir()
+            copies = {name: weight.contiguous().clone() for name, weight in recipe_weights.items()}
+            save_file(copies, written / RECIPE_WEIGHTS, {"format": "pt"})
+        (written / "README.md").write_text(model_card(provenance, layout), encoding="utf-8")
         _deliver(written, folder)
     return float(errors.max())
 
 
-def _embeddings(built: BuiltModel, images: list[Image.Image], texts: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
-    model = built.model.eval()
-    return model.encode_image(torch.stack(list(map(built.transform, images)))), model.encode_text(
-        built.tokenizer(texts)
-    )
-
-
-def _layout(library: str) -> ModuleType:
-    return import_module(f"clipmill.export.{library.replace('-', '_')}_format")
-
-
 def _deliver(written: Path, folder: Place) -> None:
-    """The signs go first and come last, so that no library takes a half-replaced folder for a model."""
+    """The markers go first and come last, so that no library takes a half-replaced folder for a model."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name in _SIGNS:
+    markers = [each.marker for each in export_formats().values()]
+    for name in (*markers, RECIPE_WEIGHTS):  # an earlier export's would bring its weights back
         (folder / name).unlink(missing_ok=True)
-    for file in sorted((path for path in written.rglob("*") if path.is_file()), key=lambda path: path.name in _SIGNS):
+    for file in sorted((path for path in written.rglob("*") if path.is_file()), key=lambda path: path.name in markers):
         target = folder / file.relative_to(written).as_posix()
         target.parent.mkdir(parents=True, exist_ok=True)
         publish_copy(file, target)

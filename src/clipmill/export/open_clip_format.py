@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from clipmill.errors import InputError
+from clipmill.export.export_format import ExportFormat
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import is_from_transformers
 from clipmill.models.from_open_clip import open_clip_errors
@@ -51,3 +52,6 @@ def embed(folder: Path, images: list[Image.Image], texts: list[str]) -> tuple[Te
         model, transform = open_clip.create_model_from_pretrained(name)
         tokens = open_clip.get_tokenizer(name)(texts)
     return model.eval().encode_image(torch.stack(list(map(transform, images)))), model.encode_text(tokens)
+
+
+OPEN_CLIP_FORMAT = ExportFormat("open_clip", "open_clip_config.json", USAGE, check, write, embed)

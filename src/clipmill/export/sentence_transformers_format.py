@@ -2,13 +2,14 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from PIL import Image
 from torch import Tensor
 
 from clipmill.errors import InputError
 from clipmill.export import transformers_format
+from clipmill.export.export_format import ExportFormat
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import is_siglip
 from clipmill.models.from_transformers import transformers_errors
@@ -44,7 +45,7 @@ def embed(folder: Path, images: list[Image.Image], texts: list[str]) -> tuple[Te
         return model.encode(images, **settings), model.encode(texts, **settings)
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     try:
         import sentence_transformers
     except ImportError:
@@ -52,3 +53,6 @@ def _library() -> Any:
             "This format needs its library. Install clipmill with the [sentence-transformers] extra."
         ) from None
     return sentence_transformers
+
+
+SENTENCE_TRANSFORMERS_FORMAT = ExportFormat("sentence-transformers", "modules.json", USAGE, check, write, embed)

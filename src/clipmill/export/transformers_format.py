@@ -2,19 +2,26 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+import open_clip
 import open_clip.transformer as stock
 import torch
 from open_clip.tokenizer import HFTokenizer, SimpleTokenizer
 from PIL import Image
 from torch import Tensor, nn
 
+from clipmill.contracts import Json
 from clipmill.errors import InputError
+from clipmill.export.export_format import ExportFormat
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.from_transformers import DUAL, BuiltFromTransformers, transformers_errors, whole_config
-from clipmill.models.image_processors import FILTERS
+from clipmill.models.image_processors import FILTERS, ImageProcessor
 from clipmill.terminal import log
+from clipmill.towers.tower import LibraryModule, TextTokenizer
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 USAGE = """\
 from transformers import AutoModel, AutoProcessor
@@ -46,7 +53,10 @@ _RENAMED = (
 
 def check(built: BuiltModel) -> None:
     with transformers_errors("for transformers"):
-        _own_config(built) if isinstance(built, BuiltFromTransformers) else _clip_config(built)
+        if isinstance(built, BuiltFromTransformers):
+            _own_config(built)
+        else:
+            _clip_config(built)
 
 
 def write(built: BuiltModel, folder: Path) -> None:
@@ -70,17 +80,13 @@ def write(built: BuiltModel, folder: Path) -> None:
 
 def embed(folder: Path, images: list[Image.Image], texts: list[str]) -> tuple[Tensor, Tensor]:
     with transformers_errors(str(folder)) as transformers:
-        model, processor = (
-            transformers.AutoModel.from_pretrained(folder),
-            transformers.AutoProcessor.from_pretrained(folder),
-        )
-        outputs = model(
-            **processor(text=texts, images=images, padding="max_length", truncation=True, return_tensors="pt")
-        )
+        processor = transformers.AutoProcessor.from_pretrained(folder)
+        inputs = processor(text=texts, images=images, padding="max_length", truncation=True, return_tensors="pt")
+        outputs = transformers.AutoModel.from_pretrained(folder)(**inputs)
     return outputs.image_embeds, outputs.text_embeds
 
 
-def _own_config(built: BuiltFromTransformers) -> Any:
+def _own_config(built: BuiltFromTransformers) -> "PretrainedConfig":
     config, model = whole_config(built.architecture), built.model
     if config.model_type == DUAL:
         inputs = torch.zeros(1, 3, *built.preprocess["size"]), built.tokenizer(["a"])
@@ -95,28 +101,27 @@ def _own_config(built: BuiltFromTransformers) -> Any:
     return config
 
 
-def _clip_config(built: BuiltModel) -> Any:
+def _clip_config(built: BuiltModel) -> "PretrainedConfig":
     import transformers
 
-    model, tokenizer = built.model, built.tokenizer
-    visual, text = model.visual, getattr(model, "text", model)
+    model: LibraryModule = built.model
+    tokenizer: LibraryModule = built.tokenizer
+    visual, text = model.visual, model if isinstance(model, open_clip.CLIP) else model.text
     if obstacle := _obstacle(model, text, built.preprocess, tokenizer):
         raise InputError(f"transformers' CLIPModel cannot express {obstacle}. Export with --format open_clip.")
 
-    def tower(transformer: Any) -> dict[str, Any]:
+    def tower(transformer: LibraryModule) -> Json:
         block = transformer.resblocks[0]
-        is_exact_gelu = isinstance(block.mlp.gelu, nn.GELU) and block.mlp.gelu.approximate == "none"
+        activation = "quick_gelu"
+        if isinstance(block.mlp.gelu, nn.GELU):
+            activation = "gelu" if block.mlp.gelu.approximate == "none" else "gelu_pytorch_tanh"
         return {
             "hidden_size": block.mlp.c_fc.in_features,
             "intermediate_size": block.mlp.c_fc.out_features,
             "num_hidden_layers": len(transformer.resblocks),
             "num_attention_heads": block.attn.num_heads,
             "layer_norm_eps": block.ln_1.eps,
-            "hidden_act": "gelu"
-            if is_exact_gelu
-            else "gelu_pytorch_tanh"
-            if isinstance(block.mlp.gelu, nn.GELU)
-            else "quick_gelu",
+            "hidden_act": activation,
             "projection_dim": model.embed_dim,
         }
 
@@ -133,7 +138,7 @@ def _clip_config(built: BuiltModel) -> Any:
     )
 
 
-def _obstacle(model: Any, text: Any, preprocess: dict[str, Any], tokenizer: Any) -> str | None:
+def _obstacle(model: LibraryModule, text: LibraryModule, preprocess: Json, tokenizer: TextTokenizer) -> str | None:
     visual = model.visual
     if type(visual) is not stock.VisionTransformer:
         return f"a {type(getattr(visual, 'trunk', visual)).__name__} image tower"
@@ -171,7 +176,7 @@ def _clip_weights(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return weights
 
 
-def _clip_tokenizer(tokenizer: Any) -> Any:
+def _clip_tokenizer(tokenizer: LibraryModule) -> "PreTrainedTokenizerBase":
     import transformers
 
     if isinstance(tokenizer, HFTokenizer):
@@ -182,13 +187,11 @@ def _clip_tokenizer(tokenizer: Any) -> Any:
     return transformers.CLIPTokenizer(vocabulary, list(tokenizer.bpe_ranks), model_max_length=tokenizer.context_length)
 
 
-def _clip_image_processor(preprocess: dict[str, Any]) -> Any:
+def _clip_image_processor(preprocess: Json) -> ImageProcessor:
     import transformers
 
-    square, squashes = (
-        dict(zip(("height", "width"), preprocess["size"], strict=True)),
-        preprocess["resize_mode"] == "squash",
-    )
+    square = dict(zip(("height", "width"), preprocess["size"], strict=True))
+    squashes = preprocess["resize_mode"] == "squash"
     return transformers.CLIPImageProcessor(
         size=square if squashes else {"shortest_edge": square["height"]},
         do_center_crop=not squashes,
@@ -197,3 +200,6 @@ def _clip_image_processor(preprocess: dict[str, Any]) -> Any:
         image_mean=preprocess["mean"],
         image_std=preprocess["std"],
     )
+
+
+TRANSFORMERS_FORMAT = ExportFormat("transformers", "config.json", USAGE, check, write, embed)

@@ -10,11 +10,12 @@ import torch
 from clipmill.checkpoint.background import Background
 from clipmill.checkpoint.contents import RunFacts, Snapshot, capture
 from clipmill.checkpoint.store import CheckpointStore
-from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Hook, StepReport, TrainState
 from clipmill.distributed import World
 from clipmill.errors import ClipmillError
+from clipmill.options.common import CheckpointOptions
 from clipmill.schedules import Cadence
+from clipmill.storage.urls import Place
 from clipmill.terminal import log
 
 _KEPT_BY_DEFAULT = 3
@@ -28,7 +29,8 @@ class CheckpointHook(Hook):
 
     stores: Sequence[CheckpointStore]  # the run's own, then its mirror's
     facts: RunFacts
-    options: TrainConfig
+    options: CheckpointOptions
+    is_sharded: bool
     by_epochs: Cadence
     evaluations: Sequence[Cadence]
     background: Background
@@ -36,7 +38,7 @@ class CheckpointHook(Hook):
     saved_step: int | None  # of the newest checkpoint in the stores
     # These two run on the main rank, in the background. If one raises, the save has failed.
     before_remote_write: Callable[[], None]
-    after_save: Sequence[Callable[[Snapshot], object]] = ()  # once it is complete in every store
+    on_save: Callable[[Place], object] | None  # once it is complete in every store
     _saved_at: float = field(init=False, default_factory=time.monotonic)
 
     def vote(self, report: StepReport) -> int:
@@ -68,7 +70,7 @@ class CheckpointHook(Hook):
 
     def _start_save(self, state: TrainState, *, is_best: bool) -> None:
         self.background.finish()
-        snapshot = capture(state, self.facts, self.world, sharded=self.options.fsdp)
+        snapshot = capture(state, self.facts, self.world, sharded=self.is_sharded)
         self.background.start(partial(self._save, snapshot, is_best))
         self.saved_step, self._saved_at = state.step, time.monotonic()
 
@@ -86,8 +88,8 @@ class CheckpointHook(Hook):
         world.on_main(partial(self._conclude, snapshot, is_best))
 
     def _conclude(self, snapshot: Snapshot, is_best: bool) -> None:
-        for action in self.after_save:
-            action(snapshot)
+        if self.on_save:
+            self.on_save(self.stores[0].path_of(snapshot.step))
         self._keep_and_prune(snapshot.step, is_best=is_best)
 
     def _keep_and_prune(self, step: int, *, is_best: bool) -> None:

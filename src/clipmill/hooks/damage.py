@@ -39,7 +39,7 @@ class DamageHook(Hook):
         for description in descriptions:
             if len(self._logged) < _MAX_LOGGED and description not in self._logged:
                 self._logged.add(description)
-                more = f" Further ones are listed only in {self._place}." * (len(self._logged) == _MAX_LOGGED)
+                more = f" Further ones are listed only in {self._place}." if len(self._logged) == _MAX_LOGGED else ""
                 log.warning(f"replaced {description}.{more}")
         seen = state.step * self._batch_size
         if state.damaged_samples > self._max_fraction * seen + (_ALLOWANCE if self._max_fraction else 0):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from clipmill.contracts import Evaluator, Hook, StepReport, TrainState
 from clipmill.distributed import World
-from clipmill.hooks.loggers import Record
+from clipmill.hooks.loggers import LogMetrics
 from clipmill.report.scores import AVERAGED, PREFIX, best_of, format_score
 from clipmill.schedules import Cadence
 from clipmill.terminal import log
@@ -42,7 +42,7 @@ class EvaluationHook(Hook):
 
     tasks: Sequence[tuple[Evaluator, Cadence]]
     whole_model: Callable[[Mapping[str, Tensor]], nn.Module]  # with these weights in place of its own
-    record: Record
+    record: LogMetrics
     total_steps: int
     last_evaluated_step: int | None
     best: BestSoFar | None
@@ -63,8 +63,8 @@ class EvaluationHook(Hook):
         if not due:
             return
         scores = self._scores(due, {})
-        if state.average:
-            averaged = self._scores(due, state.average.weights) if state.step else scores
+        if state.ema:
+            averaged = self._scores(due, state.ema.weights) if state.step else scores
             scores = scores | {AVERAGED + name: score for name, score in averaged.items()}
         self.record(state.step, {PREFIX + name: score for name, score in scores.items()})
         shown = (f"{name} {format_score(name, score)}" for name, score in scores.items())

@@ -1,12 +1,13 @@
 """Histograms of the weights and gradients that train."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 
-from clipmill.hooks.loggers import Histogram, Record
+from clipmill.engine.fsdp import whole_tensor
+from clipmill.hooks.loggers import Histogram, LogMetrics
 
 _BINS = 64
 
@@ -15,8 +16,8 @@ _BINS = 64
 class Histograms:
     """Watches updates, since a step's gradients are gone by the time that hooks run."""
 
-    model: nn.Module
-    record: Record
+    parameters: Mapping[str, Tensor]
+    record: LogMetrics
     every: int
     is_main: bool
 
@@ -26,10 +27,10 @@ class Histograms:
         if (step + 1) % self.every:
             return
         histograms = {}
-        for name, parameter in self.model.named_parameters():
+        for name, parameter in self.parameters.items():
             if parameter.grad is not None:
-                gradient = parameter.grad if loss_scale is None else _whole(parameter.grad) / loss_scale
-                for kind, values in (("weights", _whole(parameter)), ("gradients", _whole(gradient))):
+                gradient = parameter.grad if loss_scale is None else whole_tensor(parameter.grad) / loss_scale
+                for kind, values in (("weights", whole_tensor(parameter)), ("gradients", whole_tensor(gradient))):
                     histograms[f"{kind}/{name}"] = histogram_of(values) if self.is_main else None
         self.record(step + 1, {name: histogram for name, histogram in histograms.items() if histogram})
 
@@ -44,7 +45,3 @@ def histogram_of(values: Tensor) -> Histogram | None:
     counts = ((values - low) / width).long().clamp_(max=_BINS - 1).bincount(minlength=_BINS)
     edges = [low + width * number for number in range(_BINS + 1)]
     return Histogram(counts.tolist(), edges, low, high, float(values.sum()), float(values.square().sum()))
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -7,21 +7,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from clipmill.config.resolve import run_folder
-from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, first_line
+from clipmill.options.common import CommonOptions, LoggerOptions
+from clipmill.options.derived import run_folder
 from clipmill.report.gallery import Card, Gallery
 from clipmill.seeds import derive_seed
 from clipmill.storage.journal import Journal
 
 _PICTURE_SIZE = (224, 224)
-# Numbers go everywhere. A `Histogram` or a `Gallery` goes only to TensorBoard and wandb.
-Record = Callable[[int, Mapping[str, Any]], None]
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,12 @@ class Histogram:
     sum_of_squares: float
 
 
-def require_destinations(config: TrainConfig) -> None:
+# Numbers go everywhere. A `Histogram` or a `Gallery` goes only to TensorBoard and wandb.
+Metric = float | Histogram | Gallery | None
+LogMetrics = Callable[[int, Mapping[str, Metric]], None]
+
+
+def check_loggers(config: LoggerOptions) -> None:
     if "wandb" in config.report_to and importlib.util.find_spec("wandb") is None:
         raise InputError("--report-to wandb needs the wandb package. Install clipmill with the [wandb] extra.")
     if config.histogram_every_steps and not config.report_to:
@@ -42,10 +44,10 @@ def require_destinations(config: TrainConfig) -> None:
 
 
 @contextmanager
-def open_recorder(journal: Journal, config: TrainConfig, folder: Path, step: int) -> Iterator[Record]:
+def open_loggers(journal: Journal, config: CommonOptions, folder: Path, step: int) -> Iterator[LogMetrics]:
     """Yield a function that writes one step's values everywhere, with files in `folder`. It starts after `step`."""
     with ExitStack() as stack:
-        destinations: list[Record] = [partial(_append_numbers, journal)]
+        destinations: list[LogMetrics] = [partial(_append_numbers, journal)]
         if "tensorboard" in config.report_to:
             destinations.append(stack.enter_context(_tensorboard(folder, step)))
         if "wandb" in config.report_to:
@@ -53,12 +55,12 @@ def open_recorder(journal: Journal, config: TrainConfig, folder: Path, step: int
         yield partial(_record_everywhere, destinations)
 
 
-def _record_everywhere(destinations: list[Record], step: int, values: Mapping[str, Any]) -> None:
+def _record_everywhere(destinations: list[LogMetrics], step: int, values: Mapping[str, Metric]) -> None:
     for record in destinations:
         record(step, values)
 
 
-def _append_numbers(journal: Journal, step: int, values: Mapping[str, Any]) -> None:
+def _append_numbers(journal: Journal, step: int, values: Mapping[str, Metric]) -> None:
     if numbers := {name: value for name, value in values.items() if not isinstance(value, Histogram | Gallery)}:
         journal.append(step, numbers)
 
@@ -73,17 +75,17 @@ def _texts(card: Card) -> list[str]:
     return [" ".join(text.split()) for text in (*(line.text for line in card.lines), card.note) if text]
 
 
-def _charted(values: Mapping[str, Any]) -> dict[str, Any]:
+def _charted(values: Mapping[str, Metric]) -> dict[str, Metric]:
     return {name if "/" in name else f"train/{name}": value for name, value in values.items() if value is not None}
 
 
 @contextmanager
-def _tensorboard(folder: Path, first_step: int) -> Iterator[Record]:
+def _tensorboard(folder: Path, first_step: int) -> Iterator[LogMetrics]:
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(folder / "tensorboard", purge_step=first_step + 1, flush_secs=10) as writer:
 
-        def record(step: int, values: Mapping[str, Any]) -> None:
+        def record(step: int, values: Mapping[str, Metric]) -> None:
             for name, value in _charted(values).items():
                 if isinstance(value, Histogram):
                     moments = value.lowest, value.highest, sum(value.counts), value.sum, value.sum_of_squares
@@ -100,7 +102,7 @@ def _tensorboard(folder: Path, first_step: int) -> Iterator[Record]:
 
 
 @contextmanager
-def _wandb(config: TrainConfig, folder: Path) -> Iterator[Record]:
+def _wandb(config: CommonOptions, folder: Path) -> Iterator[LogMetrics]:
     import wandb
 
     try:
@@ -116,7 +118,7 @@ def _wandb(config: TrainConfig, folder: Path) -> Iterator[Record]:
     except wandb.Error as error:
         raise InputError(f"wandb did not start: {first_line(error)} Log in, or set WANDB_MODE=offline.") from None
 
-    def shown(value: Any) -> Any:
+    def shown(value: Metric) -> object:
         if isinstance(value, Gallery):
             return [wandb.Image(_picture(card), caption=" | ".join(_texts(card))) for card in value.cards]
         if isinstance(value, Histogram):

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from clipmill.cluster.mailbox import Mailbox
 from clipmill.contracts import Hook, StepReport, TrainState
@@ -27,7 +26,8 @@ class StopHook(Hook):
     def catching_signals(self) -> Iterator[None]:
         """Python gives signals to the main thread only; elsewhere they stay the caller's business."""
         numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
-        numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # as nohup leaves it
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+            numbers.append(signal.SIGHUP)
         on_main_thread = threading.current_thread() is threading.main_thread()
         before = {number: signal.signal(number, self._note_signal) for number in numbers if on_main_thread}
         try:
@@ -45,8 +45,8 @@ class StopHook(Hook):
 
     def after_step(self, state: TrainState, report: StepReport, votes: int) -> None:
         if votes:
-            own_reason = self._interruption() or "--max-train-minutes" * self._is_out_of_time()
-            report.stop_reason = own_reason or "another rank was told to stop"
+            otherwise = "--max-train-minutes" if self._is_out_of_time() else "another rank was told to stop"
+            report.stop_reason = self._interruption() or otherwise
             if votes >= _INTERRUPTED and self._mailbox and not report.is_final:
                 self._mailbox.note_interruption()
         elif state.step == self._after_step:
@@ -60,7 +60,7 @@ class StopHook(Hook):
     def _is_out_of_time(self) -> bool:
         return self._deadline is not None and time.monotonic() >= self._deadline
 
-    def _note_signal(self, number: int, _frame: Any) -> None:
+    def _note_signal(self, number: int, _frame: object) -> None:
         # Launchers repeat signals at once; a second Ctrl-C after a pause is a person who will not wait.
         if self._signal is None:
             self._signal, self._signalled_at = signal.Signals(number), time.monotonic()

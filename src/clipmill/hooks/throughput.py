@@ -46,4 +46,5 @@ def describe_throughput(shares: Mapping[str, float], flops: float) -> str:
 def _cure(workers: int, is_remote: bool) -> str:
     more_workers = f"Raise --workers (now {workers} a rank, with {usable_cores()} cores in reach)"
     shrink = "store smaller pictures with --resize of `pack` or `reshard`"
-    return f"{more_workers}, {'start with a longer --read-run, ' * is_remote}or {shrink}"
+    longer_reads = "start with a longer --read-run, " if is_remote else ""
+    return f"{more_workers}, {longer_reads}or {shrink}"

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from clipmill.contracts import Hook, StepReport, TrainState
-from clipmill.hooks.loggers import Record
+from clipmill.hooks.loggers import LogMetrics
 from clipmill.hooks.throughput import Throughput, describe_throughput
 from clipmill.terminal import duration, log
 
@@ -12,7 +12,7 @@ from clipmill.terminal import duration, log
 class MetricsHook(Hook):
     def __init__(
         self,
-        record: Record,
+        record: LogMetrics,
         advance: Callable[[int], None],
         pace: Throughput,
         every: int,

@@ -1,12 +1,10 @@
 """CLIP's symmetric cross-entropy."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from clipmill.losses.tiles import NEGLIGIBLE_LOG, Tile, logits_of, own_rows, pull_back, tiles
+from clipmill.losses.tiles import NEGLIGIBLE_LOG, Context, Tile, logits_of, own_rows, pull_back, tiles
 
 
 def clip_loss(
@@ -27,7 +25,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, queries: Tensor, keys: Tensor, scale: Tensor, first_match: int, symmetric: bool, side: int | None
+        ctx: Context, queries: Tensor, keys: Tensor, scale: Tensor, first_match: int, symmetric: bool, side: int | None
     ) -> Tensor:
         by_row = queries.new_full((len(queries),), -torch.inf)
         by_column = keys.new_full((len(keys),), -torch.inf)
@@ -45,7 +43,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, scale, by_row, by_column = ctx.saved_tensors
         first_match, symmetric, side = ctx.settings
 

@@ -1,13 +1,11 @@
 """SigLIP's pairwise sigmoid loss."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from clipmill.losses.tiles import NEGLIGIBLE_LOG, Tile, own_rows, pull_back, tiles
+from clipmill.losses.tiles import NEGLIGIBLE_LOG, Context, Tile, own_rows, pull_back, tiles
 
 
 def siglip_loss(
@@ -23,7 +21,7 @@ class _PairwiseSigmoid(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, first_match: int, side: int | None
+        ctx: Context, images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, first_match: int, side: int | None
     ) -> Tensor:
         # Running totals: a list of small tensors would pin the freed tiles between them in the heap.
         loss, bias_gradient = (images.new_zeros((), dtype=torch.float64) for _ in range(2))
@@ -41,5 +39,5 @@ class _PairwiseSigmoid(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         return *(gradient * upstream for gradient in ctx.saved_tensors), None, None

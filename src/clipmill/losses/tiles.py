@@ -1,13 +1,14 @@
 """Walking a matrix of logits in tiles, so that memory is linear in the batch."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 # Products with numbers below about exp(-87) are denormal, which stalls a CPU; exp(-60) is already nothing.
 NEGLIGIBLE_LOG = -60.0
+Context = Any  # what autograd gives a custom function
 
 
 class Tile(NamedTuple):

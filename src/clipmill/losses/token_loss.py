@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from clipmill.contracts import Batch
+
 _LOGITS_AT_ONCE = 1 << 25
 
 
@@ -36,3 +38,8 @@ def token_losses(
     # The backward pass starts with the last chunk, so that one's logits may as well stay.
     recomputed = [checkpoint(losses, *part, use_reentrant=False) for part in earlier]
     return torch.cat([*recomputed, losses(*last)])
+
+
+def next_tokens(targets: Tensor, is_real: Tensor) -> Batch:
+    """Worked out in the loader, so that no shape in a step depends on values on the device."""
+    return {"targets": targets[is_real], "places": is_real.flatten().nonzero()[:, 0]}

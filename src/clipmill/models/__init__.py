@@ -1,1 +1,1 @@
-"""open_clip models, and faster routes through their towers."""
+"""Building and loading the models of open_clip and transformers."""

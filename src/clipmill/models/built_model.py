@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from clipmill.contracts import Json
 from clipmill.errors import InputError
+from clipmill.towers.adapters import StockTower, stock_towers
+from clipmill.towers.tower import ClipModel, ImageModel, Side, TextTokenizer
 
 
 def _has_no_start() -> "BuiltModel":
@@ -22,18 +25,19 @@ def _has_no_start() -> "BuiltModel":
 
 @dataclass(frozen=True)
 class BuiltModel(ABC):
-    # On the CPU in float32, with open_clip's `encode_image`, `encode_text`, `embed_dim`, `logit_scale`, `logit_bias`.
-    # A recipe with a model of its own may do without those.
-    model: Any
-    tokenizer: Any  # from texts to one tensor, padded to its `context_length`
-    architecture: dict[str, Any]  # the library's configuration, with every forced option applied
+    kind: ClassVar[str]  # the export format that is its own
+    is_dual_encoder: ClassVar[bool] = True  # if not, the model is a recipe's own, and only an `ImageModel`
+
+    model: ClipModel  # on the CPU in float32
+    tokenizer: TextTokenizer
+    architecture: Json  # the library's configuration, with every forced option applied
     weights: str | None  # where they came from; None if they are random
     # In a run, builds the model anew as it was before the run's first step.
     start: Callable[[], "BuiltModel"] = field(default=_has_no_start, compare=False, kw_only=True)
 
     @property
     @abstractmethod
-    def preprocess(self) -> dict[str, Any]:
+    def preprocess(self) -> Json:
         """In open_clip's terms: `size`, `mean`, `std`, `interpolation` and `resize_mode`."""
 
     @property
@@ -42,10 +46,13 @@ class BuiltModel(ABC):
         """The library's own evaluation transform, applied to the picture that a person sees."""
 
     @abstractmethod
-    def save_companions(self, folder: Path) -> dict[str, Any]:
+    def save_companions(self, folder: Path) -> Json:
         """Write the files of the tokenizer and the processor. Returns the architecture that goes with them."""
 
-    def describe(self) -> dict[str, Any]:
+    def stock_towers(self) -> dict[Side, StockTower]:
+        return stock_towers(self.model, self.preprocess, self.tokenizer(["a photo"]))
+
+    def describe(self) -> Json:
         """All that `rebuild_model` needs, as plain values and tensors."""
         with tempfile.TemporaryDirectory() as folder:
             architecture, files = self.save_companions(Path(folder)), files_as_tensors(Path(folder))
@@ -55,9 +62,10 @@ class BuiltModel(ABC):
 class Skeleton(NamedTuple):
     """A model without its starting weights, and the shapes of its inputs."""
 
-    model: Any
+    model: ImageModel
     image_size: tuple[int, int]
     context_length: int
+    has_decoder: bool = False  # if so, calling the model on images and tokens runs all of it
 
 
 def files_as_tensors(folder: Path) -> dict[str, Tensor]:
@@ -81,6 +89,6 @@ def companions_on_disk(files: Mapping[str, Tensor], origin: str) -> Iterator[Pat
         yield folder
 
 
-def as_json(value: Mapping[str, Any]) -> dict[str, Any]:
+def as_json(value: Json) -> Json:
     """A deep copy in which tuples are lists, so that stored and fresh values compare equal."""
     return json.loads(json.dumps(value))

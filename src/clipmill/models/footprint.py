@@ -3,19 +3,20 @@
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
 from clipmill.models.built_model import Skeleton
 from clipmill.models.factory import build_skeleton
-from clipmill.options.common import ModelOptions
+from clipmill.options.common import CommonOptions, ModelOptions
+from clipmill.towers.adapters import stock_towers
 from clipmill.towers.freeze import freeze_and_adapt
 
 _ORDINARY_TOKEN = 3
+_ROWS = 2  # as many as a tower has example images
 _QUICKER_ON_THE_CPU = 1_000_000  # parameters
 
 
@@ -27,6 +28,7 @@ class Footprint(NamedTuple):
     # Bytes that one sample keeps for the backward pass in float32, with a caption that fills the context.
     kept: int
     kept_if_recomputed: int
+    teacher: "Footprint | None" = None  # a frozen model that runs beside it
 
     def enlarged(self, input_values: int) -> "Footprint":
         """For samples of another size. Fused attention keeps no more than the other layers do."""
@@ -48,28 +50,31 @@ def measure_footprint(
 
 
 def _measure(skeleton: Skeleton, device: str, options: ModelOptions) -> Footprint:
-    model, picture, context = skeleton.model, (3, *skeleton.image_size), skeleton.context_length
-    tokens = torch.full((2, context), _ORDINARY_TOKEN, device=device)
-    if isinstance(options, TrainConfig):
-        freeze_and_adapt(model, options, skeleton.image_size, tokens)
+    model = skeleton.model
+    tokens = torch.full((_ROWS, skeleton.context_length), _ORDINARY_TOKEN, device=device)
+    with torch.device(device):
+        towers = stock_towers(model, {"size": skeleton.image_size, "mean": [0.0], "std": [1.0]}, tokens)
+    if isinstance(options, CommonOptions):
+        freeze_and_adapt(model, towers, options)
 
-    def encode(rows: int) -> Tensor:
-        images = torch.zeros(rows, *picture, device=device)
-        if hasattr(model, "text_decoder"):  # a captioner, or CoCa
-            outputs = model(images, tokens[:rows])
+    def encode() -> Tensor:
+        if skeleton.has_decoder:
+            outputs = model(torch.zeros(_ROWS, 3, *skeleton.image_size, device=device), tokens)
             return outputs if isinstance(outputs, Tensor) else outputs["text_features"]
-        model.encode_image(images)
-        return model.encode_text(tokens[:rows])
+        *_, features = (tower.encode(tower.collate(tower.examples())) for tower in towers.values())
+        return features
 
     kept, width = _kept_bytes(model, encode)
     with contextlib.suppress(AssertionError, NotImplementedError, ValueError):  # not every tower can
         model.set_grad_checkpointing()
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    return Footprint(parameters, trainable, width, math.prod(picture), kept, _kept_bytes(model, encode)[0])
+    return Footprint(
+        parameters, trainable, width, 3 * math.prod(skeleton.image_size), kept, _kept_bytes(model, encode)[0]
+    )
 
 
-def _kept_bytes(model: Any, encode: Callable[[int], Tensor], rows: int = 2) -> tuple[int, int]:
+def _kept_bytes(model: nn.Module, encode: Callable[[], Tensor]) -> tuple[int, int]:
     """For each sample, and the embedding's width."""
     weights = [tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers())]
     storages = {}
@@ -78,5 +83,5 @@ def _kept_bytes(model: Any, encode: Callable[[int], Tensor], rows: int = 2) -> t
         storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
-        width = encode(rows).shape[-1]
-    return sum(storages[key].nbytes() for key in storages.keys() - set(map(id, weights))) // rows, width
+        width = encode().shape[-1]
+    return sum(storages[key].nbytes() for key in storages.keys() - set(map(id, weights))) // _ROWS, width

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import open_clip
 import torch
@@ -15,6 +14,7 @@ from open_clip.utils import to_2tuple
 from PIL import Image
 from torchvision.transforms import Compose
 
+from clipmill.contracts import Json
 from clipmill.errors import InputError, did_you_mean, first_line, missing_transformers
 from clipmill.images.decode import visible_rgb
 from clipmill.models.built_model import BuiltModel, Skeleton, as_json
@@ -26,8 +26,10 @@ _SIGLIP_START = {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
 
 
 class BuiltFromOpenClip(BuiltModel):
+    kind = "open_clip"
+
     @property
-    def preprocess(self) -> dict[str, Any]:
+    def preprocess(self) -> Json:
         settings = open_clip.get_model_preprocess_cfg(self.model)
         return as_json(settings | {"size": to_2tuple(settings["size"])})
 
@@ -35,19 +37,19 @@ class BuiltFromOpenClip(BuiltModel):
     def transform(self) -> Callable[[Image.Image], torch.Tensor]:
         return evaluation_transform(self.preprocess)
 
-    def save_companions(self, folder: Path) -> dict[str, Any]:
+    def save_companions(self, folder: Path) -> Json:
         architecture = as_json(self.architecture)
         if hasattr(self.tokenizer, "save_pretrained"):
             architecture["text_cfg"] |= self.tokenizer.save_pretrained(str(folder)) or {}
         return architecture
 
 
-def evaluation_transform(preprocess: dict[str, Any]) -> Callable[[Image.Image], torch.Tensor]:
+def evaluation_transform(preprocess: Json) -> Callable[[Image.Image], torch.Tensor]:
     settings = open_clip.transform.PreprocessCfg(**preprocess)
     return Compose([visible_rgb, open_clip.transform.image_transform_v2(settings, is_train=False)])
 
 
-def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None) -> dict[str, Any]:
+def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None) -> Json:
     name = options.model
     if options.tokenizer or options.projection_dim:
         raise InputError("--tokenizer and --projection-dim go with transformers' models, not open_clip's. Remove them.")
@@ -123,10 +125,10 @@ def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) ->
             cache_dir=cache_dir,
             **_forced_shape(options),
         )
-    return Skeleton(model, to_2tuple(model.visual.image_size), context)
+    return Skeleton(model, to_2tuple(model.visual.image_size), context, has_decoder=isinstance(model, open_clip.CoCa))
 
 
-def rebuild_model(description: dict[str, Any], companions: Path, origin: str) -> BuiltModel:
+def rebuild_model(description: Json, companions: Path, origin: str) -> BuiltModel:
     settings = {key: description[key] for key in ("model_cfg", "preprocess_cfg")}
     (companions / "open_clip_config.json").write_text(json.dumps(settings))
     size = description["model_cfg"]["vision_cfg"].get("image_size")  # a timm tower obeys only a forced size
@@ -150,7 +152,7 @@ def locate_weights(name: str, pretrained: str | None) -> tuple[str | None, str |
     return None, pretrained
 
 
-def _forced_shape(options: ModelOptions) -> dict[str, Any]:
+def _forced_shape(options: ModelOptions) -> Json:
     size = options.force_image_size
     forced = options.model_dump(include={name for name in ModelOptions.model_fields if name.startswith("force_")})
     return forced | {"force_image_size": size and (size[0] if len(size) == 1 else list(size))}

@@ -6,13 +6,14 @@ The architecture is the model's `config.json`, with the forced options applied a
 import copy
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from os.path import expanduser
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -20,15 +21,19 @@ from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from clipmill.contracts import Json
 from clipmill.errors import InputError, first_line, listing, missing_transformers
 from clipmill.images.decode import visible_rgb
 from clipmill.models.built_model import BuiltModel, Skeleton, as_json
-from clipmill.models.image_processors import apply_image_options, preprocess_of
+from clipmill.models.image_processors import ImageProcessor, apply_image_options, preprocess_of
 from clipmill.models.weights import load_weights
 from clipmill.options.base import flag_of
 from clipmill.options.common import ModelOptions
 from clipmill.terminal import log
 from clipmill.towers.transformers_towers import TransformersModel, TransformersTokenizer, width_of
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 DUAL = "vision-text-dual-encoder"
 _KINDS = ("clip", "siglip", DUAL)
@@ -42,23 +47,27 @@ _TOWER_CLASSES |= {"siglip_text_model": "SiglipTextModel"}
 
 @dataclass(frozen=True)
 class BuiltFromTransformers(BuiltModel):
-    image_processor: Any
+    kind = "transformers"
+
+    model: TransformersModel
+    tokenizer: TransformersTokenizer
+    image_processor: ImageProcessor
 
     @property
-    def preprocess(self) -> dict[str, Any]:
+    def preprocess(self) -> Json:
         return as_json(preprocess_of(self.image_processor))
 
     @property
     def transform(self) -> Callable[[Image.Image], Tensor]:
         return partial(_process, self.image_processor)
 
-    def save_companions(self, folder: Path) -> dict[str, Any]:
+    def save_companions(self, folder: Path) -> Json:
         self.tokenizer.inner.save_pretrained(folder)
         self.image_processor.save_pretrained(folder)
         return as_json(self.architecture)
 
 
-def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None) -> dict[str, Any]:
+def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None) -> Json:
     if given := [name for name in _OPEN_CLIPS_OPTIONS if getattr(options, name)]:
         raise InputError(f"{flag_of(given[0])} applies only to open_clip's models. Remove it.")
     if options.projection_dim and not options.vision_model:
@@ -69,13 +78,13 @@ def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None
             part: _tower_config(place, part, cache_dir)
             for part, place in (("vision_config", vision), ("text_config", text))
         }
-        architecture = {"model_type": DUAL, "projection_dim": options.projection_dim or 512, **towers}
+        architecture: Json = {"model_type": DUAL, "projection_dim": options.projection_dim or 512, **towers}
     elif (architecture := _config_of(vision, cache_dir)).get("model_type") not in _KINDS:
         raise InputError(
             f"{options.model} is a {architecture.get('model_type')} model, not CLIP, SigLIP or a dual encoder. "
             "To join two encoders, give --vision-model and --text-model."
         )
-    own: Any = architecture.get("clipmill", {})  # from an export
+    own = architecture.get("clipmill", {})  # from an export
     if side := _forced_side(options):
         own["image_size"] = side
     if options.force_context_length:
@@ -109,14 +118,14 @@ def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) ->
     return Skeleton(model, preprocess_of(processor)["size"], _context_length(model, architecture, None))
 
 
-def rebuild_model(description: dict[str, Any], companions: Path, origin: str) -> BuiltModel:
+def rebuild_model(description: Json, companions: Path, origin: str) -> BuiltModel:
     with transformers_errors(origin) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(companions)
         processor = transformers.AutoImageProcessor.from_pretrained(companions)
         return _complete(_assemble(description["model_cfg"]), tokenizer, processor, description["model_cfg"], origin)
 
 
-def whole_config(architecture: dict[str, Any]) -> Any:
+def whole_config(architecture: Json) -> "PretrainedConfig":
     """transformers' configuration, at the forced image size."""
     import transformers
 
@@ -127,7 +136,7 @@ def whole_config(architecture: dict[str, Any]) -> Any:
     return config
 
 
-def read_image_encoder(options: ModelOptions, cache_dir: str | None) -> dict[str, Any]:
+def read_image_encoder(options: ModelOptions, cache_dir: str | None) -> Json:
     """The image tower of `--vision-model` or `--model` alone: `config`, `forced_side` and the preprocessing."""
     place, side = _image_place(options, cache_dir), _forced_side(options)
     with transformers_errors(place):
@@ -137,8 +146,8 @@ def read_image_encoder(options: ModelOptions, cache_dir: str | None) -> dict[str
 
 
 def build_image_encoder(
-    described: Mapping[str, Any], options: ModelOptions | None, cache_dir: str | None
-) -> tuple[Any, bool]:
+    described: Json, options: ModelOptions | None, cache_dir: str | None
+) -> tuple["PreTrainedModel", bool]:
     """And whether it has loaded weights, which it does if the `options` are given and name any."""
     place = options and _image_place(options, cache_dir)
     place = None if not place or _lacks_weights(place) else place
@@ -149,7 +158,7 @@ def build_image_encoder(
 
 
 @contextmanager
-def transformers_errors(name: str) -> Iterator[Any]:
+def transformers_errors(name: str) -> Iterator[ModuleType]:
     """Yields the library. Shortens its errors, and hushes its reports on loading, which we check ourselves."""
     try:
         import transformers
@@ -178,13 +187,13 @@ def _forced_side(options: ModelOptions) -> int | None:
     return options.force_image_size[0] if options.force_image_size else None
 
 
-def _force_side(tower: Any, side: int | None) -> None:
+def _force_side(tower: "PretrainedConfig", side: int | None) -> None:
     # DINOv2 and its kin interpolate their positions in every call.
     if side and hasattr(tower, "image_size") and "dino" not in tower.model_type:
         tower.image_size = side
 
 
-def _tower_config(place: str, part: str, cache_dir: str | None) -> dict[str, Any]:
+def _tower_config(place: str, part: str, cache_dir: str | None) -> Json:
     whole = _config_of(place, cache_dir)
     config = whole.get(part, whole)
     # ViT-MAE would hide most patches, in evaluation too.
@@ -224,20 +233,19 @@ def _inside_sentence_transformers(name: str, cache_dir: str | None) -> str:
         return f"{snapshot_download(name, allow_patterns=first['path'] + '/*', cache_dir=cache_dir)}/{first['path']}"
 
 
-def _config_of(place: str, cache_dir: str | None) -> dict[str, Any]:
+def _config_of(place: str, cache_dir: str | None) -> Json:
     """As the file has it: the library's defaults change between its releases, and would make a run look changed."""
 
-    def lasting(config: dict[str, Any]) -> dict[str, Any]:
+    def lasting(config: Json) -> Json:
         return {k: lasting(v) if isinstance(v, dict) else v for k, v in config.items() if k not in _VOLATILE}
 
     with transformers_errors(place) as transformers:
         config = lasting(transformers.PretrainedConfig.get_config_dict(place, cache_dir=cache_dir)[0])
     if not config:
         raise InputError(f"{place} has no config.json, so it is not in transformers' format. Try local-dir:{place}.")
-    for part in ("vision", "text") if config.get("model_type") in ("clip", "siglip") else ():
-        config[f"{part}_config"] = {"model_type": f"{config['model_type']}_{part}_model"} | config.get(
-            f"{part}_config", {}
-        )
+    if (kind := config.get("model_type")) in ("clip", "siglip"):
+        for part in ("vision", "text"):
+            config[f"{part}_config"] = {"model_type": f"{kind}_{part}_model"} | config.get(f"{part}_config", {})
     return config
 
 
@@ -245,7 +253,7 @@ def _lacks_weights(place: str) -> bool:
     return Path(place).is_dir() and not any(path.suffix in (".safetensors", ".bin") for path in Path(place).iterdir())
 
 
-def _image_processor(place: str, architecture: dict[str, Any], options: ModelOptions, cache_dir: str | None) -> Any:
+def _image_processor(place: str, architecture: Json, options: ModelOptions, cache_dir: str | None) -> ImageProcessor:
     import transformers
 
     processor = transformers.AutoImageProcessor.from_pretrained(place, cache_dir=cache_dir)
@@ -254,7 +262,7 @@ def _image_processor(place: str, architecture: dict[str, Any], options: ModelOpt
 
 
 def _assemble(
-    architecture: dict[str, Any],
+    architecture: Json,
     vision: str | None = None,
     text: str | None = None,
     *,
@@ -283,7 +291,9 @@ def _assemble(
     return TransformersModel(towers, projections, scale, bias).train()
 
 
-def _create(kind: Any, config: Any, place: str | None, cache_dir: str | None) -> Any:
+def _create(
+    kind: type["PreTrainedModel"], config: "PretrainedConfig", place: str | None, cache_dir: str | None
+) -> "PreTrainedModel":
     if place is None:
         return kind.from_config(config, dtype=torch.float32) if hasattr(kind, "from_config") else kind(config)
     settings = {"cache_dir": cache_dir, "dtype": torch.float32, "output_loading_info": True}
@@ -314,7 +324,7 @@ def _resize_positions(stored: Tensor, new: Tensor) -> None:
     new.copy_(torch.cat([stored[:extra], F.interpolate(grid, new_side, mode="bicubic")[0].flatten(1).T]))
 
 
-def _context_length(model: TransformersModel, architecture: dict[str, Any], tokenizer: Any) -> int:
+def _context_length(model: TransformersModel, architecture: Json, tokenizer: "PreTrainedTokenizerBase") -> int:
     most = getattr(model.text_model.config, "max_position_embeddings", 1 << 20)
     positions = getattr(getattr(model.text_model, "embeddings", None), "position_embeddings", None)
     if (padding := getattr(positions, "padding_idx", None)) is not None:  # RoBERTa counts on from there
@@ -329,7 +339,11 @@ def _context_length(model: TransformersModel, architecture: dict[str, Any], toke
 
 
 def _complete(
-    model: TransformersModel, tokenizer: Any, processor: Any, architecture: dict[str, Any], weights: str | None
+    model: TransformersModel,
+    tokenizer: "PreTrainedTokenizerBase",
+    processor: ImageProcessor,
+    architecture: Json,
+    weights: str | None,
 ) -> BuiltModel:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -346,5 +360,5 @@ def _complete(
     return BuiltFromTransformers(model, words, architecture, weights, processor)
 
 
-def _process(processor: Any, image: Image.Image) -> Tensor:
+def _process(processor: ImageProcessor, image: Image.Image) -> Tensor:
     return processor(images=visible_rgb(image), return_tensors="pt")["pixel_values"][0]

@@ -1,16 +1,19 @@
 """Between transformers' image processors and open_clip's preprocessing settings."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from PIL import Image
 
+from clipmill.contracts import Json
 from clipmill.errors import InputError
 from clipmill.options.common import ModelOptions
 
+ImageProcessor = Any  # transformers has a class for each model, with no common attributes
 FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
 
 
-def preprocess_of(processor: Any) -> dict[str, Any]:
+def preprocess_of(processor: ImageProcessor) -> Json:
     """What training needs. Evaluation calls the processor itself."""
     crops = getattr(processor, "do_center_crop", False)
     size = _sides(processor.crop_size if crops else processor.size)
@@ -25,7 +28,7 @@ def preprocess_of(processor: Any) -> dict[str, Any]:
     }
 
 
-def apply_image_options(processor: Any, options: ModelOptions, side: int | None) -> None:
+def apply_image_options(processor: ImageProcessor, options: ModelOptions, side: int | None) -> None:
     if not hasattr(processor, "size") or getattr(processor, "do_flip_channel_order", False):
         raise InputError(
             f"Training cannot prepare pictures as {type(processor).__name__} does. Choose another image encoder; "
@@ -44,5 +47,5 @@ def apply_image_options(processor: Any, options: ModelOptions, side: int | None)
                 setattr(processor, name, type(getattr(processor, name))(**scaled))
 
 
-def _sides(size: Any) -> dict[str, int]:
+def _sides(size: Mapping[str, int] | None) -> dict[str, int]:
     return {name: value for name, value in dict(size or {}).items() if value}

@@ -6,7 +6,6 @@ import re
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import open_clip
 import torch
@@ -19,7 +18,7 @@ from clipmill.towers.transformers_towers import TransformersModel
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
-def load_weights(model: Any, path: str) -> None:
+def load_weights(model: torch.nn.Module, path: str) -> None:
     """open_clip's models go through open_clip, which converts layouts and resizes position embeddings."""
     try:
         with tempfile.TemporaryDirectory() as scratch, on_disk(path) as local:

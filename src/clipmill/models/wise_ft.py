@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from clipmill.towers.lora import merge_adapters
+from clipmill.towers.tower import ClipModel
 
 
 def set_to_blend(model: nn.Module, start: Mapping[str, Tensor], trained: Mapping[str, Tensor], alpha: float) -> None:
@@ -20,10 +21,10 @@ def set_to_blend(model: nn.Module, start: Mapping[str, Tensor], trained: Mapping
 class Blender:
     """Makes a blended copy of a model in training, which stays as it is."""
 
-    start: nn.Module  # on the CPU
+    start: ClipModel  # on the CPU
     alpha: float
 
-    def __call__(self, trained: nn.Module) -> nn.Module:
+    def __call__(self, trained: nn.Module) -> ClipModel:
         blend = copy.deepcopy(self.start).to(next(trained.parameters()).device)
         set_to_blend(blend, blend.state_dict(), merge_adapters(trained.state_dict())[0], self.alpha)
         return blend

@@ -1,12 +1,14 @@
 """What every group of options is made of."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
-from clipmill.errors import InputError
+from clipmill.errors import InputError, did_you_mean
 
+T = TypeVar("T")
+Group = TypeVar("Group", bound="Options")
 # Options as people wrote them or as a file stores them: not yet checked.
 RawOptions = Mapping[str, Any]
 Defaults = dict[str, object]
@@ -20,7 +22,7 @@ class Options(BaseModel):
     )
 
     @classmethod
-    def recipe_defaults(cls, config: Any) -> Defaults:
+    def recipe_defaults(cls, config: Self) -> Defaults:
         """For a recipe's options: new defaults for any option that was not given. It may raise `InputError`."""
         return {}
 
@@ -49,13 +51,50 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def changed_among(config: Options, names: Iterable[str]) -> list[str]:
+def changed_among(config: Options, names: Iterable[str], group: type[Options] | None = None) -> list[str]:
     """Those that are not at their defaults. A run's `config.yaml` gives every option, so presence says nothing."""
-    defaults = {name: type(config).model_fields[name].get_default(call_default_factory=True) for name in names}
-    return [name for name, default in defaults.items() if getattr(config, name) != default]
+    fields = (group or type(config)).model_fields
+    return [name for name in names if getattr(config, name) != fields[name].get_default(call_default_factory=True)]
 
 
 def refuse_changed(config: Options, names: Iterable[str], reason: str) -> None:
     """`reason` follows the flag of the first that is not at its default."""
     if changed := changed_among(config, names):
         raise InputError(f"{flag_of(changed[0])} {reason}")
+
+
+def resolved(value: T | None) -> T:
+    """For an option that is no longer open, once a run's options are resolved."""
+    assert value is not None, "the options are not resolved"
+    return value
+
+
+def validated(group: type[Group], values: RawOptions, origins: Mapping[str, str]) -> Group:
+    """`origins` name the file that each value came from, for errors."""
+    try:
+        return group(**{name: value for name, value in values.items() if value is not None})
+    except ValidationError as error:
+        lines: dict[str, str] = {}
+        for problem in error.errors():
+            name, *inner = map(str, problem["loc"] or [""])
+            message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            kind = group.model_fields[name].annotation if name in group.model_fields else None
+            keys = kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else {}
+            if problem["type"] == "extra_forbidden" and inner:
+                message = f"there is no key {inner[0]}.{did_you_mean(inner[0], keys)}"
+            elif isinstance(problem["input"], str | int | float):
+                message = f"{str(problem['input'])[:80]!r} is wrong: {message}."
+            key = f" {inner[0]}" if keys and inner else ""
+            lines.setdefault(name, f"{flag_of(name)}{key}{within(origins.get(name))}: {message}" if name else message)
+        raise InputError("\n".join(lines.values())) from None
+
+
+def within(origin: str | None) -> str:
+    return f" (in {origin})" if origin else ""
+
+
+def require_together(config: Options, needs: Mapping[str, str]) -> None:
+    """Each option that is given needs the one that it maps to."""
+    for name, needed in needs.items():
+        if getattr(config, name) and not getattr(config, needed):
+            raise InputError(f"{flag_of(name)} has no effect without {flag_of(needed)}. Add that, or remove it.")

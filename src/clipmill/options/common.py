@@ -1,10 +1,13 @@
 """The options that every recipe shares, in groups. Flags, YAML keys and help all derive from these classes."""
 
-from typing import Annotated, Literal, Self
+import os
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from clipmill.options.base import Options, option, parameters
+from clipmill.errors import InputError
+from clipmill.options.base import Defaults, Options, RawOptions, option, parameters
 from clipmill.options.values import (
     COMMA_SEPARATED,
     KEY_VALUE_PAIRS,
@@ -314,7 +317,32 @@ class CommonOptions(
     TaskOptions,
     ModelOptions,
 ):
-    """All of the groups. At run time this is always a `TrainConfig`, which adds the recipes' own options."""
+    """All of the groups. A built-in recipe's options class adds its own to these, and may override the methods."""
+
+    # Options of a recipe that other recipes note and ignore. They refuse the rest.
+    tolerated: ClassVar[Sequence[str]] = ()
+
+    @classmethod
+    def own_options(cls) -> list[str]:
+        return [name for name in cls.model_fields if name not in CommonOptions.model_fields]
+
+    @classmethod
+    def superseded(cls, layer: RawOptions, below: RawOptions) -> set[str]:
+        """The options of the layers `below` that this one replaces, though it does not name them."""
+        return set()
+
+    @classmethod
+    def model_changes(cls, config: Self) -> Defaults:
+        """Two encoders stand in for `--model`, which then only names them."""
+        if not config.vision_model and not config.text_model:
+            return {}
+        if not config.vision_model or not config.text_model:
+            raise InputError("--vision-model and --text-model go together. Give both.")
+        if "model" in config.model_fields_set and "+" not in config.model and not config.scale:
+            raise InputError("Give --model, or --vision-model with --text-model, but not both.")
+        return {
+            "model": "+".join(os.path.basename(name.rstrip("/")) for name in (config.vision_model, config.text_model))
+        }
 
 
 # What any command needs to read the data as training does.

@@ -1,7 +1,5 @@
 """Flags of open_clip's and DataComp's trainers that are not options here: the needless ones and the missing ones."""
 
-from typing import Any
-
 from clipmill.errors import InputError
 from clipmill.options.base import flag_of
 
@@ -16,6 +14,7 @@ ALIASES = {
     "train_image_root": "data_root",
     "data_weights": "train_data_upsampling_factors",
 }
+RECIPE_ALIASES = {"region_clip": "regionclip"}  # values of --method-type
 
 _TILED = "the loss always covers the global batch, in tiles, with exact gradients"
 _WORKERS = "workers always last for the whole run"
@@ -70,7 +69,7 @@ _MISSING = {
 }
 
 
-def note_for_needless(name: str, value: Any) -> str | None:
+def note_for_needless(name: str, value: object) -> str | None:
     """The note for a needless flag, or None if `name` is not one."""
     if name in _ONLY and value not in _ONLY[name]:
         raise InputError(f"{flag_of(name)} {value} is not supported; only {' or '.join(_ONLY[name])} is.")

@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
-from typing import Annotated
+from typing import Annotated, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic.fields import FieldInfo
 
 from clipmill.options import paths
 from clipmill.options.import_paths import is_import_path
@@ -18,6 +19,12 @@ class Absolute:
     """Marks a type whose values hold paths, which a run stores in absolute form."""
 
     convert: Callable[[str], str]
+
+
+def absolute_marker(field: FieldInfo) -> Absolute | None:
+    """Of the field's type, or of a member of its union."""
+    marks = [*field.metadata, *(mark for member in get_args(field.annotation) for mark in get_args(member))]
+    return next((mark for mark in marks if isinstance(mark, Absolute)), None)
 
 
 def _whole_number(value: object) -> object:

@@ -1,5 +1,6 @@
 """YAML files of options: the users', the run folder's and the ones that ship with the package."""
 
+import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,12 +18,12 @@ MAX_FILE_BYTES = 1 << 20
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to read: YAML's own guesses make `007` a 7 and `no` a False."""
 
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+    yaml_implicit_resolvers: ClassVar[dict[str | None, list[tuple[str, re.Pattern[str]]]]] = {  # type: ignore[misc]
         start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         seen = set()
         for key, _ in node.value:
             name = str(key.value).replace("-", "_")

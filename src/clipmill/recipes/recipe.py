@@ -1,18 +1,28 @@
 """What a training method gives the run. `run` looks a recipe up by name, and knows nothing else about it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
-from clipmill.config.train_config import TrainConfig
-from clipmill.contracts import Evaluator, Objective, Transform
+from clipmill.contracts import Evaluator, Json, Objective, ParameterGroup, Transform
 from clipmill.data.training_data import TrainingData
 from clipmill.distributed import World
+from clipmill.evaluation.task import Task
+from clipmill.export.export_format import ExportFormat
 from clipmill.models.built_model import BuiltModel, Skeleton
+from clipmill.models.footprint import Footprint
+from clipmill.options.base import Options, RawOptions
+from clipmill.options.common import CommonOptions
 from clipmill.report.gallery import Gallery
 from clipmill.sources.records import Record, Team
+from clipmill.towers.tower import ClipModel
+
+# At run time always a `TrainConfig`. A recipe names the part of it that it reads.
+Config = TypeVar("Config", bound=CommonOptions)
 
 
 class Evaluation(Protocol):
@@ -37,21 +47,22 @@ class Method:
 
     objective: Objective
     transform: Transform
-    parameter_groups: list[dict[str, Any]]
+    # For the optimizer. The objective's own trainable parameters, such as an extra head, join these by themselves.
+    parameter_groups: list[ParameterGroup]
     chance_loss: Callable[[int], float]  # of a model that has learned nothing, by batch size
     summary: dict[str, str]  # lines for the start-up summary
     # Work for all ranks before the first step, given the whole model with the weights that this launch starts from.
-    set_up: Callable[[Any, World], None] | None = None
+    set_up: Callable[[ClipModel, World], None] | None = None
     side_files: dict[str, bytes] = field(default_factory=dict)  # for the run folder, by name
 
 
 @dataclass(frozen=True)
-class Trained:
+class Trained(Generic[Config]):
     """A run after its last step or after an evaluation, on the main rank alone."""
 
-    config: TrainConfig
+    config: Config
     built: BuiltModel  # for the transform and the tokenizer; its own model may be sharded
-    model: Any  # whole, blended if --alpha says so, and in evaluation mode
+    model: ClipModel  # whole, blended if --alpha says so, and in evaluation mode
     device: torch.device
     batch_size: int  # that fits
     data: TrainingData
@@ -64,32 +75,75 @@ class Beginning:
 
     data: TrainingData
     world: World
-    stored: dict[str, Any] | None  # the model's description in the checkpoint that is about to be restored
+    stored: Json | None  # the model's description in the checkpoint that is about to be restored
     weights: str | None  # the bare weights that --resume named
 
 
 @dataclass(frozen=True)
-class OwnModel:
+class OwnModel(Generic[Config]):
     """How a recipe makes a model that is not simply the one that `--model` names."""
 
-    read_architecture: Callable[[TrainConfig], dict[str, Any]]  # a run resumes only while this stays the same
-    build_skeleton: Callable[[TrainConfig, str], Skeleton]  # on a device, to estimate its memory
-    build: Callable[[TrainConfig, Beginning], BuiltModel]
+    read_architecture: Callable[[Config], Json]  # a run resumes only while this stays the same
+    build_skeleton: Callable[[Config, str], Skeleton]  # on a device, to estimate its memory
+    build: Callable[[Config, Beginning], BuiltModel]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ModelKind:
+    """How other commands use the models of an `OwnModel`. They recognise one by its description."""
+
+    describes: Callable[[Json], bool]  # whether an architecture is of this kind
+    # From a description, weights, their origin, and the import paths that the user allows.
+    rebuild: Callable[[Json, Mapping[str, Tensor], str, Sequence[str]], BuiltModel]
+    export: ExportFormat
+    read_export: Callable[[Path], tuple[Json, dict[str, Tensor]]]  # the description and the weights
+    # What `clipmill eval` scores in place of a task that it opened from a path.
+    task_for: Callable[[Task, str, CommonOptions, Team], Task]
+    eval_options: Sequence[str]  # that apply to no other model
+
+
+class Stage(NamedTuple):
+    """A run that a demo's own depends on."""
+
+    purpose: str
+    name: str  # of its run folder, inside the demo's data folder
+    settings: str  # a shipped file of options
+    options: RawOptions
+
+
+@dataclass(frozen=True)
+class Demo(Generic[Config]):
+    """What `clipmill demo` does. The path that each function gets is the folder `data/` inside the run folder."""
+
+    settings: str  # a shipped file of options
+    places: Callable[[Path], RawOptions]  # the options that name the model and the data
+    draw: Callable[[Path], None]  # makes the data
+    metric: str  # the figure that is printed, without `eval/`; a fraction
+    headline: str  # what that figure is
+    chance: float | None = None
+    stages: Callable[[Path], Sequence[Stage]] | None = None
+    examples: Callable[[Path, Config, BuiltModel], list[str]] | None = None  # lines about the trained model
+
+
+@dataclass(frozen=True)
+class Recipe(Generic[Config]):
     """In stages, so that a dry run and `clipmill samples` get by without a model."""
 
     # Given the model's architecture too; raises `InputError` if the recipe cannot train that.
-    choose_loss: Callable[[TrainConfig, dict[str, Any]], str]
-    open_data: Callable[[TrainConfig, Team], TrainingData]
-    open_evaluations: Callable[[TrainConfig, Team], Sequence[Evaluation]]
-    build: Callable[[TrainConfig, BuiltModel], Method]
+    choose_loss: Callable[[Config, Json], str]
+    open_data: Callable[[Config, Team], TrainingData]
+    open_evaluations: Callable[[Config, Team], Sequence[Evaluation]]
+    build: Callable[[Config, BuiltModel], Method]
     # What the transform makes of a record under a seed, as JSON; it rejects the records that the transform does.
-    describe_sample: Callable[[TrainConfig, Record, int], dict[str, Any]]
+    describe_sample: Callable[[Config, Record, int], Json]
     best_metric: str | None = None  # the default of --best-metric, in runs whose evaluations give it
-    illustrate: Callable[[Trained], Gallery | None] | None = None  # pictures for the report; called without gradients
+    illustrate: Callable[[Trained[Config]], Gallery | None] | None = (
+        None  # pictures for the report; called without gradients
+    )
     illustrates_evaluations: bool = False  # the pictures also go to TensorBoard and wandb, after each evaluation
-    own_model: OwnModel | None = None
+    own_model: OwnModel[Config] | None = None
     syncs_batch_norm: bool = False  # the default of --use-bn-sync
+    options: type[Options] | None = None  # its own flags, which the functions above find in their config
+    # Given the model's memory footprint, that of a training step, with any teacher or larger input.
+    footprint: Callable[[Config, Footprint], Footprint] | None = None
+    demo: Demo[Config] | None = None  # by default, `clipmill demo` trains on captioned drawings

@@ -3,10 +3,9 @@
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from clipmill.config.scales import in_datacomp_terms
-from clipmill.config.train_config import TrainConfig
+from clipmill.options.common import CommonOptions
 from clipmill.storage.urls import Place, is_url
 
 
@@ -16,13 +15,13 @@ class _Address:
 
     url: str
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         from cloudpathlib import AnyPath  # slow to import
 
         return AnyPath, (self.url,)
 
 
-def info_pickle(config: TrainConfig, folder: Place, total_samples: int) -> bytes:
+def info_pickle(config: CommonOptions, folder: Place, total_samples: int) -> bytes:
     """With the numbers that the run really uses, which flags may have changed from the preset's."""
     data = config.train_data or ""
     info = {
@@ -34,5 +33,5 @@ def info_pickle(config: TrainConfig, folder: Place, total_samples: int) -> bytes
     return pickle.dumps(info, protocol=4)
 
 
-def _as_path(name: str) -> Any:
+def _as_path(name: str) -> _Address | Path:
     return _Address(name) if is_url(name) else Path(name)

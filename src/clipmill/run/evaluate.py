@@ -7,55 +7,50 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from clipmill.config.captioning import SearchOptions
-from clipmill.config.regions import EVALUATING_REGIONS
-from clipmill.config.train_config import TrainConfig
 from clipmill.distributed import World, join_world
 from clipmill.engine.precision import cuda_kernels
 from clipmill.errors import ClipmillError, InputError, did_you_mean, listing
-from clipmill.evaluation.captions import CaptionTask
 from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.imagenet import open_imagenet
-from clipmill.evaluation.panoptic import PanopticTask
-from clipmill.evaluation.results import Line, Results, result_line
-from clipmill.evaluation.retrieval import RetrievalTask
+from clipmill.evaluation.results import ResultLine, Results, result_line
 from clipmill.evaluation.suite import open_suite_task
 from clipmill.evaluation.task import Task
-from clipmill.evaluation.task_factory import open_recognised
+from clipmill.evaluation.task_factory import open_recognised, recipe_tasks
 from clipmill.evaluation.tasklist import DATACOMP, Average, Entry, averages, read_tasklist
-from clipmill.models.captioning.building import is_captioner
 from clipmill.models.weights import digest_of
-from clipmill.options.base import changed_among, flag_of
-from clipmill.options.common import DEFAULT_BATCH_SIZE
+from clipmill.options.base import refuse_changed
+from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions
+from clipmill.recipes.lookup import model_kinds
+from clipmill.registry import RECIPE_EVAL_OPTIONS
 from clipmill.run.load import open_model
-from clipmill.sources.coco import read_coco
 from clipmill.storage.files import publish_text
 from clipmill.storage.urls import Place
 from clipmill.terminal import log
 
 
 @dataclass(frozen=True)
-class Weights:
+class ChosenWeights:
     """Which of a run's weights to score."""
 
     ema: bool = False
     alphas: Sequence[float] = ()
-    allowed: Sequence[str] = ()  # the import paths of a captioner's parts
+    allowed: Sequence[str] = ()  # the import paths of a model's parts
 
 
 @dataclass(frozen=True)
 class _Variant:
     encoder: Encoder
+    config: CommonOptions
     step: int | None
     ema: bool
     alpha: float | None
 
-    def labelled(self, line: Line) -> Line:
+    def labelled(self, line: ResultLine) -> ResultLine:
         return line | ({"ema": True} if self.ema else {}) | ({} if self.alpha is None else {"alpha": self.alpha})
 
     @property
     def suffix(self) -> str:
-        return "_ema" * self.ema + ("" if self.alpha is None else f"_alpha{self.alpha:g}")
+        return ("_ema" if self.ema else "") + ("" if self.alpha is None else f"_alpha{self.alpha:g}")
 
     @property
     def digest(self) -> str:
@@ -66,33 +61,36 @@ class _Variant:
 
 
 def evaluate(
-    config: TrainConfig, weights: Weights, data_paths: Sequence[str], kind: str | None, show: Callable[[Line], None]
+    config: CommonOptions,
+    weights: ChosenWeights,
+    data_paths: Sequence[str],
+    kind: str | None,
+    show: Callable[[ResultLine], None],
 ) -> None:
     """Show a line of DataComp's `eval_results.jsonl` for each data set and blend."""
     with _joined(config) as world:
         tasks = [open_recognised(path, config, world, kind) for path in data_paths]
         tasks += [open_imagenet(path, config, world) for path in (config.imagenet_val, config.imagenet_v2) if path]
-        if path := config.val_data:
-            has_regions = read_coco(path, config.csv_encoding)
-            tasks.append(PanopticTask.open(path, config) if has_regions else RetrievalTask.open(path, config, world))
-        if not any(isinstance(task, PanopticTask) for task in tasks):
-            for name in changed_among(config, EVALUATING_REGIONS):
-                raise InputError(f"{flag_of(name)} needs a COCO panoptic or instance file as --data. Or remove it.")
+        if config.val_data:
+            tasks.append(open_recognised(config.val_data, config, world, flag="--val-data"))
+        for special in recipe_tasks().values():
+            if not any(isinstance(task, special) for task in tasks):
+                refuse_changed(config, special.own_options, f"needs {special.needed_data} as --data. Or remove it.")
         for variant in _variants(config, weights, world):
-            if is_captioner(variant.encoder.built.architecture):
-                tasks = _as_caption_tasks(tasks, data_paths, config, world, kind)
+            if not (built := variant.encoder.built).is_dual_encoder:
+                tasks = _tasks_of_kind(built.kind, tasks, data_paths, config, world, kind)
             for task in tasks:
                 log.info(task.describe())
                 show(variant.labelled(result_line(task.name, task.name, task.score(variant.encoder), task.main_metric)))
 
 
 def evaluate_suite(
-    config: TrainConfig,
-    weights: Weights,
+    config: CommonOptions,
+    weights: ChosenWeights,
     tasklist: str | None,
     data_dir: Place,
     output_dir: Place,
-    show: Callable[[Line], None],
+    show: Callable[[ResultLine], None],
     show_average: Callable[[Average], None],
 ) -> None:
     entries = read_tasklist(tasklist) if tasklist else DATACOMP
@@ -100,8 +98,8 @@ def evaluate_suite(
         if not world.on_main(data_dir.is_dir):
             raise InputError(f"There is no folder {data_dir}. Give --data-dir the one with the wds_*_test folders.")
         for variant in _variants(config, weights, world):
-            if is_captioner(variant.encoder.built.architecture):
-                raise InputError(f"{config.model} is a captioner, which DataComp's suite cannot score. Give --data.")
+            if not (built := variant.encoder.built).is_dual_encoder:
+                raise InputError(f"{config.model} is a {built.kind}, which DataComp's suite cannot score. Give --data.")
             main_metrics, failures = _score_suite(variant, entries, data_dir, output_dir, show)
             if failures:
                 named = listing([f"{key}: {reason}" for key, reason in failures.items()], most=len(failures))
@@ -117,20 +115,21 @@ def evaluate_suite(
                 show_average(mean)
 
 
-def _as_caption_tasks(
-    tasks: Sequence[Task], data_paths: Sequence[str], config: TrainConfig, world: World, kind: str | None
+def _tasks_of_kind(
+    name: str, tasks: Sequence[Task], data_paths: Sequence[str], config: CommonOptions, world: World, asked: str | None
 ) -> list[Task]:
-    """The data was opened before the model, so that mistakes in it show at once."""
-    for name in ["task"] * bool(kind) + changed_among(config, ("imagenet_val", "imagenet_v2", "template", "group_key")):
-        raise InputError(f"{flag_of(name)} does not apply to a captioner, which is scored on pictures with captions.")
-    return [
-        CaptionTask(task.data) if isinstance(task, RetrievalTask) else CaptionTask.open(path, config, world)
-        for task, path in zip(tasks, [*data_paths, *filter(None, [config.val_data])], strict=True)
-    ]
+    """For a recipe's own kind of model. The data was opened before the model, so that mistakes in it show at once."""
+    kind, reason = model_kinds()[name], f"does not apply to a {name}, which is scored by a task of its own."
+    if asked:
+        raise InputError(f"--task {reason}")
+    others = [option for option in RECIPE_EVAL_OPTIONS if option not in kind.eval_options]
+    refuse_changed(config, ["imagenet_val", "imagenet_v2", "template", *others], reason)
+    paths = [*data_paths, config.val_data] if config.val_data else data_paths
+    return [kind.task_for(task, path, config, world) for task, path in zip(tasks, paths, strict=True)]
 
 
 def _score_suite(
-    variant: _Variant, entries: Sequence[Entry], data_dir: Place, output_dir: Place, show: Callable[[Line], None]
+    variant: _Variant, entries: Sequence[Entry], data_dir: Place, output_dir: Place, show: Callable[[ResultLine], None]
 ) -> tuple[dict[Entry, float | None], dict[str, str]]:
     """Each task's main metric, or why it has none."""
     world, path = variant.encoder.world, output_dir / f"eval_results{variant.suffix}.jsonl"
@@ -150,19 +149,19 @@ def _score_suite(
     return main_metrics, failures
 
 
-def _scored(entry: Entry, data_dir: Place, variant: _Variant) -> Line:
-    task = open_suite_task(entry.key, data_dir, variant.encoder.config, variant.encoder.world)
+def _scored(entry: Entry, data_dir: Place, variant: _Variant) -> ResultLine:
+    task = open_suite_task(entry.key, data_dir, variant.config, variant.encoder.world)
     log.info(f"{entry.name}: {task.describe()}")
     return _line_of(entry, task.score(variant.encoder), task.main_metric)
 
 
-def _reused(entry: Entry, line: Line) -> Line:
+def _reused(entry: Entry, line: ResultLine) -> ResultLine:
     """The task list may have been given another name or main metric since."""
     log.info(f"{entry.name} is scored already.")
     return _line_of(entry, line["metrics"], "main_metric")
 
 
-def _line_of(entry: Entry, scores: dict[str, float | None], usual_metric: str | None) -> Line:
+def _line_of(entry: Entry, scores: dict[str, float | None], usual_metric: str | None) -> ResultLine:
     if entry.main_metric and entry.main_metric not in scores:
         hint = did_you_mean(entry.main_metric, scores)
         raise InputError(f"The task list asks for {entry.main_metric}, which this task does not report.{hint}")
@@ -170,28 +169,26 @@ def _line_of(entry: Entry, scores: dict[str, float | None], usual_metric: str | 
 
 
 @contextmanager
-def _joined(config: TrainConfig) -> Iterator[World]:
+def _joined(config: CommonOptions) -> Iterator[World]:
     with join_world(config.device) as world, cuda_kernels(world.device, deterministic=config.deterministic):
         yield world
 
 
-def _variants(config: TrainConfig, weights: Weights, world: World) -> Iterator[_Variant]:
+def _variants(config: CommonOptions, weights: ChosenWeights, world: World) -> Iterator[_Variant]:
     """One model, whose weights change in place from each to the next."""
     opened = open_model(
         config, config.cache_dir, world, ema=weights.ema, blends=bool(weights.alphas), allowed=weights.allowed
     )
     built, checkpoint = opened.built, opened.checkpoint
-    for name in () if is_captioner(built.architecture) else changed_among(config, SearchOptions.model_fields):
-        raise InputError(f"{flag_of(name)} is for captioners, and {config.model} is not one. Remove it.")
-    if checkpoint:  # the loss and the canvas are the ones that the run trained with
-        stored = checkpoint.facts.config
-        canvas = config.det_image_size or stored.get("det_image_size")
-        config = config.model_copy(update={"siglip": stored.get("siglip"), "det_image_size": canvas})
+    for name, kind in model_kinds().items():
+        if name != built.kind:
+            refuse_changed(config, kind.eval_options, f"is for {name}s, and {config.model} is not one. Remove it.")
     if not weights.alphas:
         opened.mention_alpha()
-    encoder = Encoder(built.model.to(world.device), built, world, config.batch_size or DEFAULT_BATCH_SIZE, config)
+    batch_size, trained_with = config.batch_size or DEFAULT_BATCH_SIZE, checkpoint.facts.config if checkpoint else {}
+    encoder = Encoder(built.model.to(world.device), built, world, batch_size, config, trained_with)
     alphas: list[float | None] = [*weights.alphas] or [None]
     for alpha in alphas:
         if alpha is not None:
             opened.blend(alpha)
-        yield _Variant(encoder, checkpoint.step if checkpoint else None, weights.ema, alpha)
+        yield _Variant(encoder, config, checkpoint.step if checkpoint else None, weights.ema, alpha)

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
 from clipmill.export.card import Provenance
 from clipmill.export.exporter import export, require_expressible, require_room
 from clipmill.models.built_model import BuiltModel
-from clipmill.models.captioning.building import import_paths, is_captioner
-from clipmill.models.factory import is_from_transformers
-from clipmill.options.common import ModelOptions
+from clipmill.options.common import CheckpointOptions, CommonOptions, ModelOptions
+from clipmill.options.derived import import_paths_in
 from clipmill.run.folder import RunFolder
 from clipmill.run.load import OpenedModel, open_model
 from clipmill.storage.urls import Place
@@ -17,7 +15,7 @@ from clipmill.terminal import log
 
 
 def export_model(
-    config: TrainConfig,
+    config: CommonOptions,
     library: str,
     folder: Place,
     *,
@@ -33,20 +31,20 @@ def export_model(
         opened.blend(alpha)
     else:
         opened.mention_alpha()
-    return export(opened.built, library, folder, _provenance(opened, alpha, ema))
+    return export(opened.built, library, folder, _provenance(opened, alpha, ema), opened.recipe_weights)
 
 
-def export_run(checkpoint: Place, config: TrainConfig, folder: Place) -> None:
+def export_run(checkpoint: Place, config: CommonOptions, folder: Place) -> None:
     """What `--export` leaves in a run folder."""
-    opened = open_model(ModelOptions(model=str(checkpoint)), allowed=list(import_paths(config).values()))
+    opened = open_model(ModelOptions(model=str(checkpoint)), allowed=import_paths_in(config))
     library = _library_for(config, opened.built)
     if config.alpha is not None:
         opened.blend(config.alpha)
-    export(opened.built, library, folder, _provenance(opened, config.alpha, ema=False))
+    export(opened.built, library, folder, _provenance(opened, config.alpha, ema=False), opened.recipe_weights)
     log.info(f"exported {checkpoint.name} for {library} to {folder}")
 
 
-def check_export(config: TrainConfig, built: BuiltModel) -> None:
+def check_export(config: CheckpointOptions, built: BuiltModel) -> None:
     """Before the time for training is spent."""
     if config.export != "none":
         try:
@@ -55,10 +53,8 @@ def check_export(config: TrainConfig, built: BuiltModel) -> None:
             raise InputError(f"--export {config.export} would fail: {error} Or pass --export none.") from None
 
 
-def _library_for(config: TrainConfig, built: BuiltModel) -> str:
-    native = "transformers" if is_from_transformers(built.architecture) else "open_clip"
-    native = "captioner" if is_captioner(built.architecture) else native
-    return native if config.export == "native" else config.export
+def _library_for(config: CheckpointOptions, built: BuiltModel) -> str:
+    return built.kind if config.export == "native" else config.export
 
 
 def _provenance(opened: OpenedModel, alpha: float | None, ema: bool) -> Provenance:
@@ -77,7 +73,10 @@ def _provenance(opened: OpenedModel, alpha: float | None, ema: bool) -> Provenan
         for name, score in line.items()
         if name.startswith("eval/") and name.startswith("eval/ema_") == ema and score is not None
     }
-    scored = ", **before blending**" if opened.own_alpha == 1 else f", **for the blend at alpha {opened.own_alpha:g}**"
-    is_other = opened.own_alpha != (1 if alpha is None else alpha)
-    about = f"Measured during the run, at this step{scored * is_other}. Accuracies are fractions."
+    scored = ""
+    if opened.own_alpha != (1 if alpha is None else alpha):
+        scored = (
+            ", **before blending**" if opened.own_alpha == 1 else f", **for the blend at alpha {opened.own_alpha:g}**"
+        )
+    about = f"Measured during the run, at this step{scored}. Accuracies are fractions."
     return Provenance(run.config["name"], run.config, facts, scores, about)

@@ -1,12 +1,12 @@
 """Where a run's files are. `Workspace` writes them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from clipmill.checkpoint.store import CheckpointStore
-from clipmill.config.resolve import run_folder
-from clipmill.config.train_config import TrainConfig
+from clipmill.contracts import Json
 from clipmill.errors import InputError
+from clipmill.options.common import CheckpointOptions
+from clipmill.options.derived import run_folder
 from clipmill.storage.journal import METRICS, Journal
 from clipmill.storage.urls import Place, is_within, place_of
 
@@ -17,7 +17,7 @@ class RunFolder:
     mirror: Place | None = None
 
     @classmethod
-    def of(cls, config: TrainConfig) -> "RunFolder":
+    def of(cls, config: CheckpointOptions) -> "RunFolder":
         path = run_folder(config)
         mirror = place_of(config.remote_sync) / str(config.name) if config.remote_sync else None
         if mirror and is_within(mirror, path):
@@ -40,6 +40,6 @@ class RunFolder:
     def holds(self, checkpoint: Place) -> bool:
         return any(is_within(checkpoint.parent, store.folder) for store in self.stores)
 
-    def evaluations(self) -> list[dict[str, Any]]:
+    def evaluations(self) -> list[Json]:
         lines = Journal(self.path / METRICS).entries()
         return [line for line in lines if any(name.startswith("eval/") for name in line)]

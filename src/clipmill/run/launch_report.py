@@ -11,13 +11,13 @@ import torch
 from clipmill.contracts import TrainState
 from clipmill.distributed import World
 from clipmill.errors import first_line
-from clipmill.hooks.loggers import Record
+from clipmill.hooks.loggers import LogMetrics
 from clipmill.recipes.recipe import Trained
 from clipmill.report.gallery import write_gallery
 from clipmill.report.history import read_history
 from clipmill.report.launches import Outcome, note_beginning, note_end
 from clipmill.report.page import REPORT, draw_page
-from clipmill.run.assembly import Assembly, device_name
+from clipmill.run.build import BuiltRun, device_name
 from clipmill.run.plan import RunPlan
 from clipmill.run.workspace import Workspace
 from clipmill.storage.files import publish_text
@@ -57,7 +57,9 @@ def leave_report(plan: RunPlan, folder: Path) -> None:
         publish_text(folder / REPORT, draw_page([read_history(folder, str(plan.config.name))]))
 
 
-def leave_gallery(plan: RunPlan, parts: Assembly, workspace: Workspace | None, world: World, record: Record) -> None:
+def leave_gallery(
+    plan: RunPlan, parts: BuiltRun, workspace: Workspace | None, world: World, record: LogMetrics
+) -> None:
     """Every rank calls this, after each evaluation and once the last step is over."""
     recipe, step = plan.recipe, parts.state.step
     is_last, is_tracked = step == plan.schedule.total_steps, recipe.illustrates_evaluations and plan.config.report_to

@@ -11,19 +11,18 @@ import open_clip
 import torch
 from PIL import Image
 
-from clipmill.checkpoint.contents import Checkpoint
+from clipmill.checkpoint.contents import EMA_WEIGHTS, Checkpoint
 from clipmill.checkpoint.discovery import ALONE, is_checkpoint_folder, open_named, open_newest
 from clipmill.config.train_config import TrainConfig
 from clipmill.distributed import World
 from clipmill.errors import InputError
 from clipmill.models.built_model import BuiltModel
-from clipmill.models.captioning.building import is_captioner, rebuild_captioner
-from clipmill.models.captioning.folder import DESCRIPTION, read_captioner_folder
 from clipmill.models.factory import build_model, is_from_transformers, rebuild_model
 from clipmill.models.weights import digest_of, load_weights
 from clipmill.models.wise_ft import set_to_blend
 from clipmill.options.base import flag_of
 from clipmill.options.common import ModelOptions
+from clipmill.recipes.lookup import model_kinds
 from clipmill.run.folder import RunFolder
 from clipmill.run.resume import build_start, check_pretrained
 from clipmill.storage.urls import Place, is_url, place_of
@@ -32,7 +31,7 @@ from clipmill.towers.dense import DenseTower, dense_tower
 
 
 class LoadedModel(NamedTuple):
-    model: Any  # in evaluation mode, with open_clip's `encode_image` and `encode_text`, or a captioner's `generate`
+    model: Any  # in evaluation mode, with open_clip's `encode_image` and `encode_text`, or a decoder's `generate`
     transform: Callable[[Image.Image], torch.Tensor]
     tokenizer: Callable[[list[str]], torch.Tensor]
 
@@ -53,10 +52,14 @@ class OpenedModel:
         """Set the model's weights to `alpha` of the trained ones, and the rest from the starting ones (WiSE-FT)."""
         if self.checkpoint is None:
             raise InputError(f"--alpha blends a run with its starting weights, and {self.options.model} is not a run.")
-        if is_captioner(self.built.architecture):
-            raise InputError("--alpha does not apply to a captioner, whose decoder starts from random weights.")
+        if not self.built.is_dual_encoder:
+            raise InputError(f"--alpha does not apply to a {self.built.kind}, which starts from partly random weights.")
         trained = self.checkpoint.contents[self.weights_key]
         set_to_blend(self.built.model, trained if alpha == 1 else self._starting_weights, trained, alpha)
+
+    @property
+    def recipe_weights(self) -> dict[str, torch.Tensor]:
+        return self.checkpoint.recipe_weights(self.weights_key) if self.checkpoint else {}
 
     @property
     def own_alpha(self) -> float:
@@ -104,7 +107,7 @@ def load(
     """Load a run folder's newest sound checkpoint, a checkpoint, an export, or anything that `--model` takes.
 
     With `ema`, the moving average that `--ema-decay` kept. With `alpha`, that much of a run's trained weights, and the
-    rest from its starting ones. A captioner's parts from outside the package load only if `allow_import` names them.
+    rest from its starting ones. Parts of a model from outside the package load only if `allow_import` names them.
     """
     if alpha is not None and not 0 <= alpha <= 1:
         raise InputError(f"alpha is {alpha}. Give a number from 0 to 1.")
@@ -126,23 +129,21 @@ def open_model(
     allowed: Sequence[str] = (),
 ) -> OpenedModel:
     """If the caller `blends`, `--pretrained` beside a run says where its starting weights are now."""
-    path, key = place_of(os.path.expanduser(options.model)), "state_dict_ema" if ema else "state_dict"
-    if isinstance(path, Path) and (path / DESCRIPTION).is_file() and not ema:
-        _refuse_model_options(options, path, "model")
-        captioner = rebuild_captioner(*read_captioner_folder(path), str(path), allowed)
-        return OpenedModel(captioner, None, options, cache_dir, key)
+    path, key = place_of(os.path.expanduser(options.model)), EMA_WEIGHTS if ema else "state_dict"
+    for kind in model_kinds().values():
+        if isinstance(path, Path) and (path / kind.export.marker).is_file() and not ema:
+            _refuse_model_options(options, path, {"model"})
+            return OpenedModel(kind.rebuild(*kind.read_export(path), str(path), allowed), None, options, cache_dir, key)
     if isinstance(path, Path) and (path / "open_clip_config.json").is_file():
         options = options.model_copy(update={"model": f"local-dir:{path}"})
     elif isinstance(path, Path) and any((path / name).is_file() for name in ("config.json", "modules.json")):
         options = options.model_copy(update={"model": f"hf:{path}"})
     elif is_url(path) or path.exists() or _looks_like_a_path(options.model):
-        _refuse_model_options(options, path, "model", *["pretrained"] * blends)
+        _refuse_model_options(options, path, {"model", "pretrained"} if blends else {"model"})
         checkpoint = _find_checkpoint(path, world)
         if key not in checkpoint.contents:
             raise InputError(f"{checkpoint.path} has no moving average. A run keeps one only with --ema-decay.")
-        stored = checkpoint.facts.model, checkpoint.contents[key], str(checkpoint.path)
-        built = rebuild_captioner(*stored, allowed) if is_captioner(stored[0]["model_cfg"]) else rebuild_model(*stored)
-        return OpenedModel(built, checkpoint, options, cache_dir, key)
+        return OpenedModel(_rebuild(checkpoint, key, allowed), checkpoint, options, cache_dir, key)
     if ema:
         raise InputError(f"{options.model} is not a run, so it has no moving average.")
     built = build_model(options, cache_dir=cache_dir)
@@ -152,8 +153,16 @@ def open_model(
     return OpenedModel(built, None, options, cache_dir, key)
 
 
-def _refuse_model_options(options: ModelOptions, path: Place, *but: str) -> None:
-    if given := sorted(options.model_fields_set & ModelOptions.model_fields.keys() - set(but)):
+def _rebuild(checkpoint: Checkpoint, key: str, allowed: Sequence[str]) -> BuiltModel:
+    description, weights, origin = checkpoint.facts.model, checkpoint.contents[key], str(checkpoint.path)
+    for kind in model_kinds().values():
+        if kind.describes(description["model_cfg"]):
+            return kind.rebuild(description, weights, origin, allowed)
+    return rebuild_model(description, weights, origin)
+
+
+def _refuse_model_options(options: ModelOptions, path: Place, but: set[str]) -> None:
+    if given := sorted(options.model_fields_set & ModelOptions.model_fields.keys() - but):
         raise InputError(f"{flag_of(given[0])} does not apply to {path}: a checkpoint describes its own model.")
 
 

@@ -6,17 +6,16 @@ import socket
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from clipmill.checkpoint.contents import RunFacts
-from clipmill.config.train_config import TrainConfig
 from clipmill.distributed import World
 from clipmill.engine.batch_split import BatchSplit
-from clipmill.models.factory import teacher_options
 from clipmill.models.footprint import Footprint, measure_footprint
-from clipmill.recipes.recipe import OwnModel
+from clipmill.options.base import resolved
+from clipmill.options.common import CommonOptions
+from clipmill.recipes.recipe import Recipe
 from clipmill.terminal import log
 
 GIB = 1 << 30
@@ -43,28 +42,16 @@ class Memory:
 
 
 def fit_batch(
-    config: TrainConfig, world: World, world_size: int, stored: RunFacts | None, own_model: OwnModel | None = None
+    config: CommonOptions, recipe: Recipe, world: World, world_size: int, stored: RunFacts | None
 ) -> tuple[BatchSplit, Memory]:
     """The same on all ranks. A resumed run keeps its `stored` split where it can, and with it its bits."""
-    assert config.global_batch_size, "the options are not resolved"
-    asked = BatchSplit.choose(config.global_batch_size, world_size, config.batch_size, config.accum_freq)
+    asked = BatchSplit.choose(resolved(config.global_batch_size), world_size, config.batch_size, config.accum_freq)
     asked = replace(asked, recompute=bool(config.grad_checkpointing))
     present = int(config.device_memory * GIB) if config.device_memory else _smallest_memory(world)
-    own_skeleton = partial(own_model.build_skeleton, config) if own_model else None
-    footprint = world.on_main(lambda: measure_footprint(config, config.cache_dir, own_skeleton))
-
-    teacher = footprint if config.teacher_view else None  # a model may teach itself
-    if config.distill_model:
-        teacher = world.on_main(lambda: measure_footprint(teacher_options(config), config.cache_dir))
-    if side := config.det_image_size:
-        footprint, views = footprint.enlarged(3 * side**2), config.max_boxes or 1
-        if teacher:
-            teacher = teacher.enlarged(views * teacher.input_values if config.crop_scale else 3 * side**2)
+    footprint = world.on_main(lambda: _footprint(config, recipe))
 
     def need(split: BatchSplit) -> int:
-        # A teacher keeps no activations, but holds one block's at a time.
-        teaching = 6 * teacher.parameters + split.largest_micro_batch * teacher.kept // 20 if teacher else 0
-        return estimate_bytes(footprint, split, config) + teaching
+        return estimate_bytes(footprint, split, config)
 
     def fitted(split: BatchSplit) -> BatchSplit:
         """With as few micro-batches as fit, or failing that as many as are allowed."""
@@ -87,7 +74,7 @@ def fit_batch(
     return split, Memory(need(split), present)
 
 
-def estimate_bytes(footprint: Footprint, split: BatchSplit, config: TrainConfig) -> int:
+def estimate_bytes(footprint: Footprint, split: BatchSplit, config: CommonOptions) -> int:
     """At the peak of a step. It errs upwards where captions are short, or towers are fast."""
     is_low = config.precision != "fp32"
     # The weights; and for those that train the gradients, two moments and the average.
@@ -98,22 +85,28 @@ def estimate_bytes(footprint: Footprint, split: BatchSplit, config: TrainConfig)
     if split.recompute:
         kept = min(kept, footprint.kept_if_recomputed + footprint.kept * 0.1)
     activations = split.largest_micro_batch * kept * (_LOW_PRECISION_SHARE if is_low else 1)
-    cast_weights = 2 * footprint.parameters * (is_low and not split.recompute)
+    cast_weights = 2 * footprint.parameters if is_low and not split.recompute else 0
     # This step's pictures and the next one's, in bytes; and both towers' features, gathered, with their gradients.
-    pictures = (
-        2 * -(-split.global_size // split.world_size) * footprint.input_values * (1 + 3 * config.aug_cfg.use_timm)
-    )
+    pictures = 2 * len(split.rows(0)) * footprint.input_values * (4 if config.aug_cfg.use_timm else 1)
     features = 6 * 2 * 4 * split.global_size * footprint.embedding_width
-    return int(state + cast_weights + activations + pictures + features + _LIBRARIES_AND_TILES)
+    teaching = 0
+    if teacher := footprint.teacher:  # it keeps no activations, but holds one block's at a time
+        teaching = 6 * teacher.parameters + split.largest_micro_batch * teacher.kept // 20
+    return int(state + cast_weights + activations + pictures + features + teaching + _LIBRARIES_AND_TILES)
 
 
-def _split_to_keep(stored: RunFacts | None, config: TrainConfig, world_size: int) -> BatchSplit | None:
+def _footprint(config: CommonOptions, recipe: Recipe) -> Footprint:
+    own_skeleton = partial(recipe.own_model.build_skeleton, config) if recipe.own_model else None
+    of_model = measure_footprint(config, config.cache_dir, own_skeleton)
+    return recipe.footprint(config, of_model) if recipe.footprint else of_model
+
+
+def _split_to_keep(stored: RunFacts | None, config: CommonOptions, world_size: int) -> BatchSplit | None:
     """The earlier launch's, if nothing that chose it has changed."""
     names = ("global_batch_size", "batch_size", "accum_freq", "grad_checkpointing", "device_memory")
     if stored is None or any(stored.config.get(name) != getattr(config, name) for name in names):
         return None
-    fields: dict[str, Any] = stored.batch
-    return BatchSplit(**fields) if fields["world_size"] == world_size else None
+    return BatchSplit(**stored.batch) if stored.batch["world_size"] == world_size else None
 
 
 def _smallest_memory(world: World) -> int:

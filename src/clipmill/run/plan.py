@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import torch
 
 from clipmill.checkpoint.contents import Checkpoint
 from clipmill.config.train_config import TrainConfig
+from clipmill.contracts import Json
 from clipmill.data.ramp import Ramp
 from clipmill.data.training_data import TrainingData
 from clipmill.distributed import World
@@ -19,14 +19,15 @@ from clipmill.engine.batch_split import BatchSplit
 from clipmill.errors import InputError, did_you_mean, listing
 from clipmill.models.factory import is_siglip, read_architecture
 from clipmill.models.from_open_clip import locate_weights
-from clipmill.options.common import DEFAULT_BATCH_SIZE
-from clipmill.recipes import find_recipe
+from clipmill.options.base import resolved
+from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions, EvaluationOptions
+from clipmill.recipes.lookup import find_recipe
 from clipmill.recipes.recipe import Evaluation, Recipe
 from clipmill.report.scores import AVERAGED, PREFIX
 from clipmill.run.datacomp import info_pickle
 from clipmill.run.folder import RunFolder
 from clipmill.run.memory import GIB, Memory, fit_batch
-from clipmill.run.resume import adopt_stored_options, check_same_run, open_start
+from clipmill.run.resume import Start, adopt_stored_options, check_same_run, open_start
 from clipmill.schedules import Cadence, Schedule
 from clipmill.terminal import log
 
@@ -46,13 +47,16 @@ class RunPlan:
     loss: str
     evaluations: Sequence[Evaluation]
     checkpoint: Checkpoint | None
-    starting_weights: str | None
-    origin: str | None
+    start: Start
     best_metric: str | None  # without its prefix
 
     @property
     def first_step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def resumes_own_checkpoint(self) -> bool:
+        return self.checkpoint is not None and self.folder.holds(self.checkpoint.path)
 
     @property
     def total_samples(self) -> int:
@@ -93,7 +97,7 @@ class RunPlan:
             for task in self.evaluations
         ]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> Json:
         config = self.config
         return {
             "model": config.model,
@@ -130,7 +134,8 @@ class RunPlan:
             for number, (size, share, passes, name) in enumerate(sources, start=1)
         }
         reading = "in sequence" if self.data.streams else f"in runs of {config.read_run}"
-        shards = f" in {self.data.shard_count:,} shard(s)" * bool(self.data.shard_count)
+        shards = f" in {self.data.shard_count:,} shard(s)" if self.data.shard_count else ""
+        optimizer = "Muon and AdamW" if config.opt == "muon" else "AdamW"
         resumed = f"; {self.first_step:,} done in {self.checkpoint.path}" if self.checkpoint else ""
         is_blended = config.alpha not in (None, 1)
         return {
@@ -140,12 +145,10 @@ class RunPlan:
             **(source_lines if len(source_lines) > 1 else {}),
             "batch": f"{split.global_size:,} over {split.world_size} rank(s): {sizes} each, "
             f"in {split.micro_batches} micro-batch(es) of up to {split.largest_micro_batch}",
-            "memory": self.memory.describe() + ", with activation checkpointing" * split.recompute,
+            "memory": self.memory.describe() + (", with activation checkpointing" if split.recompute else ""),
             "steps": f"{schedule.total_steps:,}, which is {self.passes:.3g} pass(es){resumed}",
             "loss": self.loss,
-            "optimizer": "Muon and "
-            * (config.opt == "muon")
-            + f"AdamW, lr {config.lr:g} ({schedule.name}, warm-up {schedule.warmup:,}), "
+            "optimizer": f"{optimizer}, lr {config.lr:g} ({schedule.name}, warm-up {schedule.warmup:,}), "
             f"betas {config.beta1:g} and {config.beta2:g}, eps {config.eps:g}, decay {config.wd:g}",
             **({"augmentation": self.ramp.describe()} if self.ramp else {}),
             "evaluation": "; ".join(task.describe() for task in self.evaluations) or "none",
@@ -155,10 +158,11 @@ class RunPlan:
         }
 
 
-def plan_run(config: TrainConfig, folder: RunFolder, world: World, world_size: int | None = None) -> RunPlan:
+def plan_run(
+    config: TrainConfig, recipe: Recipe, folder: RunFolder, world: World, world_size: int | None = None
+) -> RunPlan:
     """For `world_size` ranks, by default the ones present. Writes nothing but indexes."""
     world_size = world_size or world.size
-    recipe = find_recipe(config)
     if recipe.own_model:
         architecture = recipe.own_model.read_architecture(config)
     else:
@@ -177,7 +181,7 @@ def plan_run(config: TrainConfig, folder: RunFolder, world: World, world_size: i
     read_run = config.read_run or data.usual_read_run(global_size)
     config = config.model_copy(update={"global_batch_size": global_size, "read_run": read_run})
 
-    split, memory = fit_batch(config, world, world_size, checkpoint.facts if checkpoint else None, recipe.own_model)
+    split, memory = fit_batch(config, recipe, world, world_size, checkpoint.facts if checkpoint else None)
     schedule = _schedule(config, global_size, data)
     if checkpoint:
         check_same_run(config, data.describe(), architecture, schedule.total_steps, checkpoint)
@@ -186,21 +190,7 @@ def plan_run(config: TrainConfig, folder: RunFolder, world: World, world_size: i
         _mention_similar_runs(folder)
     evaluations = recipe.open_evaluations(config, world)
     best = _best_metric(config, evaluations, recipe.best_metric)
-    plan = RunPlan(
-        config,
-        recipe,
-        folder,
-        data,
-        split,
-        memory,
-        schedule,
-        loss,
-        evaluations,
-        checkpoint,
-        start.weights,
-        start.origin,
-        best,
-    )
+    plan = RunPlan(config, recipe, folder, data, split, memory, schedule, loss, evaluations, checkpoint, start, best)
     _warn_of_poor_choices(plan)
     return plan
 
@@ -209,18 +199,19 @@ def plan_alone(config: TrainConfig, world_size: int) -> RunPlan:
     """On a machine without GPUs, this plans for a CPU, unless `--device-memory` speaks of another device."""
     has_gpu = config.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", 0) if has_gpu or (config.device_memory and config.device != "cpu") else "cpu"
-    return plan_run(config, RunFolder.of(config), World(torch.device(device)), world_size)
+    folder = RunFolder.of(config)
+    return plan_run(config, find_recipe(config), folder, World(torch.device(device)), world_size)
 
 
-def augmentation_ramp(config: TrainConfig, data: TrainingData) -> Ramp | None:
+def augmentation_ramp(config: CommonOptions, data: TrainingData) -> Ramp | None:
     if config.aug_ramp_start is None and config.aug_ramp_epochs is None:
         return None
-    assert config.global_batch_size, "the options are not resolved"
-    total = _total_steps(config, config.global_batch_size, data) * config.global_batch_size
+    batch_size = resolved(config.global_batch_size)
+    total = _total_steps(config, batch_size, data) * batch_size
     epoch = _epoch_samples(config, data, total)
     first = (config.aug_ramp_start or 0) * epoch
     last = total if config.aug_ramp_epochs is None else first + config.aug_ramp_epochs * epoch
-    return Ramp(first, last, config.global_batch_size)
+    return Ramp(first, last, batch_size)
 
 
 def format_summary(lines: dict[str, str]) -> list[str]:
@@ -228,7 +219,7 @@ def format_summary(lines: dict[str, str]) -> list[str]:
     return [f"{name:<{width}}  {text}" for name, text in lines.items()]
 
 
-def _best_metric(config: TrainConfig, evaluations: Sequence[Evaluation], default: str | None) -> str | None:
+def _best_metric(config: EvaluationOptions, evaluations: Sequence[Evaluation], default: str | None) -> str | None:
     plain = [name for task in evaluations for name in task.metric_names]
     averaged = [AVERAGED + name for name in plain]
     names = plain + averaged if config.ema_decay else plain
@@ -267,7 +258,7 @@ def _mention_similar_runs(folder: RunFolder) -> None:
             log.info(f"note: these options start a new run. To continue another, pass its --name:{listing(others, 5)}")
 
 
-def _epoch_samples(config: TrainConfig, data: TrainingData, total_samples: int) -> int:
+def _epoch_samples(config: CommonOptions, data: TrainingData, total_samples: int) -> int:
     """Under `--num-checkpoints` an epoch is a share of the run, as in DataComp."""
     if config.num_checkpoints:
         return -(-total_samples // config.num_checkpoints)
@@ -278,12 +269,12 @@ def _steps_in(epochs: float, epoch_samples: int, batch_size: int) -> int:
     return math.floor(Fraction(str(epochs)) * epoch_samples / batch_size)  # as typed: 0.29 is not 0.28999...
 
 
-def _total_steps(config: TrainConfig, batch_size: int, data: TrainingData) -> int:
+def _total_steps(config: CommonOptions, batch_size: int, data: TrainingData) -> int:
     by_epochs = _steps_in(config.epochs, config.train_num_samples or len(data.source), batch_size)
     return config.max_steps or (config.total_samples // batch_size if config.total_samples else by_epochs)
 
 
-def _schedule(config: TrainConfig, batch_size: int, data: TrainingData) -> Schedule:
+def _schedule(config: CommonOptions, batch_size: int, data: TrainingData) -> Schedule:
     steps = _total_steps(config, batch_size, data)
     if not steps:
         raise InputError(f"The run is shorter than one batch of {batch_size:,}. Lengthen it, or lower the batch size.")

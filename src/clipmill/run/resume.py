@@ -1,40 +1,29 @@
 """Where a launch starts, and whether it may continue what it finds there."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from clipmill.checkpoint.contents import Checkpoint
 from clipmill.checkpoint.discovery import ALONE, open_named, open_newest
 from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
+from clipmill.contracts import Json
 from clipmill.distributed import World
 from clipmill.errors import InputError, listing
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_model
 from clipmill.models.weights import digest_of
-from clipmill.options.base import flag_of
-from clipmill.options.common import ModelOptions
+from clipmill.options.base import flag_of, names_where
+from clipmill.options.common import CommonOptions, ModelOptions
 from clipmill.run.folder import RunFolder
 from clipmill.storage.urls import place_of
 from clipmill.terminal import log
 
 # With other values of these, the steps to come would not be this run's.
-_FIXED: tuple[str, ...] = (
-    "recipe",
-    "siglip",
-    "opt",
-    "seed",
-    "global_batch_size",
-    "read_run",
-    "image_key",
-    "text_key",
-    "json_text_key",
-)
-_FIXED += ("lora_rank", "lora_alpha", "items_per_group")
+_FIXED = names_where(TrainConfig, "fixed")
 # These decide where the adapters are.
 _FIXED_UNDER_LORA = ("unfreeze_blocks", *(name for name in DEFINING_OPTIONS if name.startswith("lock_")))
 # These are judged by what they lead to, so that data and models may move.
@@ -43,8 +32,8 @@ _JUDGED_BY_RESULT = ("train_data", "data_root", "subset", "train_data_upsampling
 
 @dataclass(frozen=True)
 class Start:
-    weights: str | None = None
-    origin: str | None = None
+    weights: str | None = None  # bare weights that this launch starts from
+    origin: str | None = None  # the file that --resume last started this run from
 
 
 def open_start(config: TrainConfig, folder: RunFolder, world: World) -> tuple[Start, Checkpoint | None]:
@@ -87,13 +76,14 @@ def adopt_stored_options(config: TrainConfig, checkpoint: Checkpoint) -> TrainCo
 
 def check_same_run(
     config: TrainConfig,
-    data: Mapping[str, Any],
-    architecture: Mapping[str, Any],
+    data: Json,
+    architecture: Json,
     total_steps: int,
     checkpoint: Checkpoint,
 ) -> None:
     facts, changed = checkpoint.facts, _changed_settings(config, checkpoint)
-    conflicts = [changed.pop(name) for name in _FIXED + _FIXED_UNDER_LORA * bool(config.lora_rank) if name in changed]
+    fixed = [*_FIXED, *_FIXED_UNDER_LORA] if config.lora_rank else _FIXED
+    conflicts = [changed.pop(name) for name in fixed if name in changed]
     for name in ("pretrained", "tokenizer") if config.pretrained else ("tokenizer",):
         before, now = facts.config.get(name), getattr(config, name)
         if os.path.basename(before or "") != os.path.basename(now or ""):
@@ -121,7 +111,7 @@ def check_same_start(config: TrainConfig, checkpoint: Checkpoint) -> None:
             _refuse_conflicts(changes, checkpoint)
 
 
-def build_start(config: TrainConfig, cache_dir: str | None) -> BuiltModel:
+def build_start(config: CommonOptions, cache_dir: str | None) -> BuiltModel:
     """The model as it is before the first step."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)  # for any part that is new
@@ -144,13 +134,13 @@ def check_pretrained(path: str | None, built: BuiltModel) -> None:
             log.warning(f"The weights in {path} were trained with other settings. {cure}:{listing(differences)}")
 
 
-def check_same_preprocessing(preprocess: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+def check_same_preprocessing(preprocess: Json, checkpoint: Checkpoint) -> None:
     _refuse_conflicts(
         list(_differences(checkpoint.facts.model["preprocess_cfg"], preprocess, "the images' ")), checkpoint
     )
 
 
-def describe_data_change(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def describe_data_change(before: Json, now: Json) -> list[str]:
     if before["fingerprint"] != now["fingerprint"]:
         then, today = (f"{d['samples']:,} samples in {d['shards']:,} shards" for d in (before, now))
         return [f"the data was {then}, and is now {'as many with other content or order' if then == today else today}"]
@@ -165,7 +155,7 @@ def _changed_settings(config: TrainConfig, checkpoint: Checkpoint) -> dict[str, 
         now["epochs"] = before["epochs"]  # it has no effect
     return {
         name: f"{flag_of(name)} was {before[name]}, and is now {now[name]}"
-        for name in DEFINING_OPTIONS
+        for name in (*DEFINING_OPTIONS, *(config.model_extra or ()))
         if name not in _JUDGED_BY_RESULT and before.get(name, now[name]) != now[name]
     }
 
@@ -178,7 +168,7 @@ def _refuse_conflicts(conflicts: list[str], checkpoint: Checkpoint) -> None:
         )
 
 
-def _differences(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str) -> Iterator[str]:
+def _differences(before: Json, now: Json, prefix: str) -> Iterator[str]:
     for key in sorted(before.keys() | now.keys()):
         old, new = before.get(key), now.get(key)
         if isinstance(old, dict) and isinstance(new, dict):

@@ -1,18 +1,20 @@
 """Recomputing which samples a step of a run was given."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from clipmill.checkpoint.discovery import ALONE, open_newest
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
+from clipmill.config.scales import with_scale
 from clipmill.config.train_config import TrainConfig
+from clipmill.contracts import Json
 from clipmill.data.loader import read_rows
 from clipmill.data.ramp import weakened
 from clipmill.errors import InputError
+from clipmill.options.base import RawOptions
 from clipmill.options.import_paths import DATASET, is_import_path, permitted
 from clipmill.options.yaml_files import read_options
-from clipmill.recipes import find_recipe
+from clipmill.recipes.lookup import find_recipe
 from clipmill.run.folder import RunFolder
 from clipmill.run.plan import augmentation_ramp
 from clipmill.run.resume import describe_data_change
@@ -23,33 +25,34 @@ from clipmill.storage.urls import Place
 _ROWS_AT_ONCE = 256
 
 
-def list_samples(run: Place, step: int, overrides: dict[str, Any], allowed: Sequence[str] = ()) -> list[dict[str, Any]]:
+def list_samples(run: Place, step: int, overrides: RawOptions, allowed: Sequence[str] = ()) -> list[Json]:
     """One entry for each row of the global batch. Steps count from 1, as in `metrics.jsonl`."""
     folder = RunFolder(run)
     if not folder.config.is_file():
         raise InputError(f"{run} has no config.yaml. Give a run folder: <output-dir>/<name>.")
     with on_disk(folder.config) as file:
-        config = resolve(merge_layers((str(folder.config), read_options(file)), ("", overrides)))
-    config = _with_permitted_imports(config, overrides, allowed, str(folder.config))
+        config = merge_layers((str(folder.config), read_options(file)), ("", overrides))
+    config = _with_permitted_imports(with_scale(config), overrides, allowed, str(folder.config))
+    recipe = find_recipe(config)
+    config = resolve(config, recipe.options)
     if not config.global_batch_size or not config.read_run:
         raise InputError(f"{folder.config} was not written by a run: it lacks the global batch size or the read run.")
     if not 1 <= step < 2**62 // config.global_batch_size:
         raise InputError(f"--step {step} is not a step: they count from 1, as in metrics.jsonl.")
-    recipe = find_recipe(config)
     data = recipe.open_data(config, Alone())
     if data.streams:
         raise InputError(f"{run} reads its shards in sequence, so which samples a step had cannot be worked out.")
-    if newest := open_newest(folder.stores, ALONE, to_resume=False):
-        for change in describe_data_change(newest.facts.data, data.describe()):
-            raise InputError(f"The samples of {run} cannot be listed: {change}. Point --train-data at the original.")
+    newest = open_newest(folder.stores, ALONE, to_resume=False)
+    if newest and (change := describe_data_change(newest.facts.data, data.describe())):
+        raise InputError(f"The samples of {run} cannot be listed: {change[0]}. Point --train-data at the original.")
     sampler = data.sampler(config)
     ramp = augmentation_ramp(config, data)
     in_step = config.model_copy(update={"aug_cfg": weakened(config.aug_cfg, ramp(step - 1) if ramp else 1)})
 
-    def describe(record: Record, seed: int) -> dict[str, Any]:
+    def describe(record: Record, seed: int) -> Json:
         return {"key": record.key, "shard": record.origin, **recipe.describe_sample(in_step, record, seed)}
 
-    entries: list[dict[str, Any]] = []
+    entries: list[Json] = []
     for first in range(0, config.global_batch_size, _ROWS_AT_ONCE):
         rows = range(first, min(first + _ROWS_AT_ONCE, config.global_batch_size))
         for entry, damaged in read_rows(data.source, sampler, step - 1, rows, describe):
@@ -58,7 +61,7 @@ def list_samples(run: Place, step: int, overrides: dict[str, Any], allowed: Sequ
 
 
 def _with_permitted_imports(
-    config: TrainConfig, overrides: dict[str, Any], allowed: Sequence[str], origin: str
+    config: TrainConfig, overrides: RawOptions, allowed: Sequence[str], origin: str
 ) -> TrainConfig:
     """A run folder may be somebody else's."""
     recipe = permitted(config.recipe, allowed, origin) if is_import_path(config.recipe) else config.recipe

@@ -1,9 +1,8 @@
 """One launch of a run, from its options to its last checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import torch
 
@@ -11,25 +10,29 @@ from clipmill.checkpoint.background import open_background
 from clipmill.checkpoint.contents import RunFacts
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
+from clipmill.config.scales import with_scale
 from clipmill.config.train_config import TrainConfig
-from clipmill.contracts import Augmenting, Hook
+from clipmill.contracts import Hook
 from clipmill.data.loader import StepLoader
 from clipmill.distributed import World, join_world
 from clipmill.engine.loop import run_steps
 from clipmill.engine.precision import cuda_kernels
-from clipmill.errors import ClipmillError, InputError
+from clipmill.errors import ClipmillError
 from clipmill.hooks.checkpoints import CheckpointHook
 from clipmill.hooks.damage import DamageHook
 from clipmill.hooks.evaluation import BestSoFar, EvaluationHook
 from clipmill.hooks.health import HealthHook
 from clipmill.hooks.histograms import Histograms
-from clipmill.hooks.loggers import Record, open_recorder, require_destinations
+from clipmill.hooks.loggers import LogMetrics, check_loggers, open_loggers
 from clipmill.hooks.profiler import ProfilerHook
 from clipmill.hooks.stop import StopHook
 from clipmill.hooks.throughput import Throughput
 from clipmill.hooks.train_metrics import MetricsHook
+from clipmill.options.base import RawOptions
 from clipmill.options.yaml_files import to_yaml
-from clipmill.run.assembly import Assembly, assemble
+from clipmill.recipes.lookup import find_recipe
+from clipmill.recipes.recipe import Recipe
+from clipmill.run.build import BuiltRun, build_run
 from clipmill.run.export_model import export_run
 from clipmill.run.folder import RunFolder
 from clipmill.run.launch_report import leave_gallery, leave_report, reported_launch
@@ -53,195 +56,207 @@ class RunResult:
         return self.step >= self.total_steps
 
 
-def train(config: TrainConfig | Mapping[str, Any], *, on_save: Callable[[Place], object] | None = None) -> RunResult:
+def train(config: TrainConfig | RawOptions, *, on_save: Callable[[Place], object] | None = None) -> RunResult:
     """Train or resume. Under torchrun, call this in every process.
 
     `on_save` is given each checkpoint once it is complete: on the first rank, in the thread that saves.
     Raises `InputError` for wrong options or data, and `ClipmillError` for other failures that have a cure.
     """
     show_logs()
-    config = resolve(config if isinstance(config, TrainConfig) else merge_layers(("", config)))
-    require_destinations(config)
-    stopping = StopHook(config.stop_after_step, config.max_train_minutes)
+    config = with_scale(config if isinstance(config, TrainConfig) else merge_layers(("", config)))
+    recipe = find_recipe(config)
+    config = resolve(config, recipe.options)
+    check_loggers(config)
+    stop = StopHook(config.stop_after_step, config.max_train_minutes)
     with (
         ExitStack() as signals,  # outermost, so that a repeated signal cannot spoil a clean exit
         join_world(config.device, config.dist_backend, config.no_set_device_rank, config.rank_timeout) as world,
         cuda_kernels(world.device, deterministic=config.deterministic),
-        ExitStack() as launch,
+        Trainer(world, stop, on_save) as trainer,
     ):
-        folder = RunFolder.of(config)
-        held: list[Workspace] = []
-        world.on_main(lambda: held.append(launch.enter_context(occupy(folder, config.remote_sync_frequency))))
-        workspace = held[0] if held else None
-        result = _launch(plan_run(config, folder, world), workspace, world, stopping, launch, signals, on_save)
-
-        def export() -> None:
-            if config.export != "none" and result.checkpoint and not stopping.is_in_a_hurry:
-                export_run(result.checkpoint, config, folder.path / "export")
-
-        world.on_main(export)
+        trainer.make_plan(config, recipe)
+        if trainer.has_work():
+            trainer.build()
+            # Until here a signal ends the process at once, since there is nothing to save.
+            signals.enter_context(stop.catching_signals())
+            result = trainer.fit()
+        else:
+            result = trainer.tidy_up()
+        trainer.export(result)
         return result
 
 
-def _launch(
-    plan: RunPlan,
-    workspace: Workspace | None,
-    world: World,
-    stopping: StopHook,
-    launch: ExitStack,
-    signals: ExitStack,
-    on_save: Callable[[Place], object] | None,
-) -> RunResult:
-    """Only the main rank has the `workspace`."""
-    config, first, total = plan.config, plan.first_step, plan.schedule.total_steps
-    steps = range(first, min(total, total if config.stop_after_step is None else config.stop_after_step))
-    evaluated = world.on_main(lambda: [line["step"] for line in plan.folder.evaluations()] if plan.checkpoint else [])
-    owes_last_evaluation = plan.evaluations and first == total and first not in evaluated
-    if not steps and not owes_last_evaluation:
-        world.on_main(lambda: workspace.complete(plan.checkpoint) if workspace else None)
-        _restore_best(plan, workspace, world)
-        if workspace and plan.checkpoint and plan.folder.holds(plan.checkpoint.path):
-            leave_report(plan, workspace.path)  # the last launch may have been killed before it could
-        why = "is finished" if first >= total else f"has reached --stop-after-step {config.stop_after_step}"
+class Trainer(ExitStack):
+    """Owns the state of one launch on one rank, and closes all that it has opened when its `with` block ends."""
+
+    plan: RunPlan  # set by `make_plan`
+    parts: BuiltRun  # set by `build`
+
+    def __init__(self, world: World, stop: StopHook, on_save: Callable[[Place], object] | None) -> None:
+        super().__init__()
+        self.world = world
+        self.stop = stop
+        self.on_save = on_save
+        self.workspace: Workspace | None = None  # only the main rank writes to the run folder
+        self.log_metrics: LogMetrics = lambda step, values: None
+        self.steps = range(0)  # those of this launch
+        self.was_evaluated = False  # at the step that this launch starts from
+
+    def make_plan(self, config: TrainConfig, recipe: Recipe) -> None:
+        """Lock the run folder, open the data and the checkpoint, and work out the batch and the schedule."""
+        folder = RunFolder.of(config)
+
+        def lock_folder() -> None:
+            self.workspace = self.enter_context(occupy(folder, config.remote_sync_frequency))
+
+        self.world.on_main(lock_folder)
+        self.plan = plan = plan_run(config, recipe, folder, self.world)
+        last = plan.schedule.total_steps
+        if config.stop_after_step is not None:
+            last = min(last, config.stop_after_step)
+        self.steps = range(plan.first_step, last)
+        if plan.checkpoint:
+            evaluated = self.world.on_main(lambda: [line["step"] for line in folder.evaluations()])
+            self.was_evaluated = plan.first_step in evaluated
+
+    def has_work(self) -> bool:
+        is_finished = self.plan.first_step == self.plan.schedule.total_steps
+        owes_last_evaluation = is_finished and self.plan.evaluations and not self.was_evaluated
+        return bool(self.steps or owes_last_evaluation)
+
+    def build(self) -> None:
+        """Create the model, the objective and the optimizer, and restore the checkpoint."""
+        self.parts = build_run(self.plan, self.world)
+        for line in format_summary(self.parts.summary):
+            log.info(line)
+
+    def fit(self) -> RunResult:
+        plan, parts, world, config = self.plan, self.parts, self.world, self.plan.config
+        world.gather(None)  # every rank has read the checkpoint
+        world.on_main(self._open_for_writing)
+        if plan.checkpoint:
+            plan.checkpoint.local.release()
+        ending = self.enter_context(reported_launch(plan, parts.state, self.workspace, world))
+        hooks = self._hooks()
+        update = parts.update
+        if every := config.histogram_every_steps:
+            watch = Histograms(parts.state.weights.parameters(), self.log_metrics, every, world.is_main)
+            update = replace(update, watch=watch)
+        loader = StepLoader(plan.data.source, plan.data.sampler(config), parts.method.transform, plan.ramp)
+        try:
+            with loader.stream(self.steps, plan.split.micro_rows(world.rank), config.workers, world.device) as data:
+                ending.stop_reason = run_steps(parts.state, update, data, plan.schedule, hooks, world)
+        except torch.OutOfMemoryError:
+            raise ClipmillError(
+                f"A micro-batch of {plan.split.largest_micro_batch} does not fit in the GPU's memory. Pass "
+                f"--grad-checkpointing, or --name {config.name} --global-batch-size {plan.split.global_size} "
+                "with a lower --batch-size."
+            ) from None
+        return self._conclude(ending.stop_reason)
+
+    def tidy_up(self) -> RunResult:
+        """With no step to take, finish what a killed launch may have left undone."""
+        plan, workspace = self.plan, self.workspace
+        first, total = plan.first_step, plan.schedule.total_steps
+        self.world.on_main(lambda: workspace.complete(plan.checkpoint) if workspace else None)
+        self._restore_best()
+        if workspace and plan.resumes_own_checkpoint:
+            leave_report(plan, workspace.path)
+        why = "is finished" if first >= total else f"has reached --stop-after-step {plan.config.stop_after_step}"
         log.info(f"{plan.folder.path} {why}: {first:,} of {total:,} steps are done.")
         return RunResult(plan.folder.path, first, total, plan.checkpoint.path if plan.checkpoint else None)
 
-    parts = assemble(plan, world)
-    if plan.ramp and not isinstance(parts.method.transform, Augmenting):
-        raise InputError(f"--aug-ramp-start and --aug-ramp-epochs do not apply to --recipe {config.recipe}.")
-    for line in format_summary(parts.summary):
-        log.info(line)
-    # Until here a signal ends the process at once, since there is nothing to save.
-    signals.enter_context(stopping.catching_signals())
-    record = _open_for_writing(plan, plan.side_files | parts.method.side_files, workspace, world, launch)
-    outcome = launch.enter_context(reported_launch(plan, parts.state, workspace, world))
-    saving = _saving(plan, parts, workspace, world, launch, on_save)
-    hooks = [stopping, *_hooks(plan, parts, workspace, world, record, launch, saving, was_evaluated=first in evaluated)]
-    if config.profile:
-        hooks.append(ProfilerHook(workspace.path if workspace else None, steps))
+    def export(self, result: RunResult) -> None:
+        def write() -> None:
+            if self.plan.config.export != "none" and result.checkpoint and not self.stop.is_in_a_hurry:
+                export_run(result.checkpoint, self.plan.config, result.folder / "export")
 
-    loader = StepLoader(plan.data.source, plan.data.sampler(config), parts.method.transform, plan.ramp)
-    every = config.histogram_every_steps
-    update = replace(parts.update, watch=Histograms(parts.built.model, record, every, world.is_main) if every else None)
-    try:
-        with loader.stream(steps, plan.split.micro_rows(world.rank), config.workers, world.device) as data:
-            reason = run_steps(parts.state, update, data, plan.schedule, hooks, world)
-    except torch.OutOfMemoryError:
-        raise ClipmillError(
-            f"A micro-batch of {plan.split.largest_micro_batch} does not fit in the GPU's memory. Pass "
-            f"--grad-checkpointing, or --name {config.name} --global-batch-size {plan.split.global_size} "
-            "with a lower --batch-size."
-        ) from None
-    step, outcome.stop_reason = parts.state.step, reason
-    if step == total:
-        leave_gallery(plan, parts, workspace, world, record)
-    replaced = f" {parts.state.damaged_samples:,} damaged sample(s) were replaced." * bool(parts.state.damaged_samples)
-    ending = f"Stopped ({reason})" if reason else "Finished"
-    log.info(f"{ending} at step {step:,} of {total:,}.{replaced}{' The same command continues.' * bool(reason)}")
-    return RunResult(plan.folder.path, step, total, plan.folder.stores[0].path_of(step))
+        self.world.on_main(write)
 
-
-def _open_for_writing(
-    plan: RunPlan, side_files: Mapping[str, bytes], workspace: Workspace | None, world: World, launch: ExitStack
-) -> Record:
-    """The first change to the run's state, once nothing stands in the launch's way."""
-    recorders = []
-
-    def prepare() -> None:
-        assert workspace
-        folder = workspace.path
+    def _open_for_writing(self) -> None:
+        """The first change to the run's state, once nothing stands in the launch's way."""
+        plan, workspace = self.plan, self.workspace
+        assert workspace, "only the main rank writes"
         workspace.rewind_to(plan.checkpoint)
-        publish_text(folder / plan.folder.config.name, to_yaml(plan.config))
-        for name, contents in side_files.items():
-            with publish(folder / name) as file:
+        publish_text(workspace.path / plan.folder.config.name, to_yaml(plan.config))
+        for name, contents in (plan.side_files | self.parts.method.side_files).items():
+            with publish(workspace.path / name) as file:
                 file.write(contents)
         if plan.data.left_out:
-            write_problems(folder / REJECTED, plan.data.left_out)
+            write_problems(workspace.path / REJECTED, plan.data.left_out)
         workspace.copy_files()
-        recorders.append(launch.enter_context(open_recorder(workspace.metrics, plan.config, folder, plan.first_step)))
+        self.log_metrics = self.enter_context(
+            open_loggers(workspace.metrics, plan.config, workspace.path, plan.first_step)
+        )
 
-    world.gather(None)  # every rank has read the checkpoint
-    world.on_main(prepare)
-    if plan.checkpoint:
-        plan.checkpoint.local.release()
-    return recorders[0] if world.is_main else lambda step, values: None
+    def _hooks(self) -> list[Hook]:
+        """In the order in which they run after a step."""
+        plan, parts, world, workspace, config = self.plan, self.parts, self.world, self.workspace, self.plan.config
+        batch_size, total = plan.split.global_size, plan.schedule.total_steps
+        checkpoints = self._checkpoint_hook()
+        advance = self.enter_context(progress("training", total, plan.first_step, plain_lines=False))
+        throughput = Throughput(parts.update.grad_cache.stopwatch, world, config.workers, is_remote=plan.data.is_remote)
+        damaged = workspace.damaged if workspace else None
+        hooks = [
+            self.stop,
+            DamageHook(damaged, plan.folder.path / DAMAGED, batch_size, config.max_damaged_fraction, world),
+            MetricsHook(self.log_metrics, advance, throughput, config.log_every_n_steps, batch_size, total),
+            HealthHook(config.log_every_n_steps, config.max_skipped_steps, parts.method.chance_loss(batch_size), total),
+            checkpoints,
+            self._evaluation_hook(checkpoints),
+        ]
+        if config.profile:
+            hooks.append(ProfilerHook(workspace.path if workspace else None, self.steps))
+        return hooks
 
+    def _checkpoint_hook(self) -> CheckpointHook:
+        plan, parts, workspace, config = self.plan, self.parts, self.workspace, self.plan.config
+        options, model, data = config.model_dump(mode="json"), parts.built.describe(), plan.data.describe()
+        # A checkpoint that needs no other rank is worth any wait.
+        patience = None if self.world.is_main and not config.fsdp else config.rank_timeout
+        return CheckpointHook(
+            stores=workspace.stores if workspace else plan.folder.stores,
+            facts=RunFacts(options, model, data, asdict(plan.split), plan.start.origin, parts.start_digest),
+            options=config,
+            is_sharded=config.fsdp,
+            by_epochs=plan.saving_cadence,
+            evaluations=plan.evaluation_cadences,
+            background=self.enter_context(open_background(self.world, patience)),
+            world=self.world,
+            saved_step=plan.first_step if plan.resumes_own_checkpoint else None,
+            before_remote_write=workspace.copy_files if workspace else lambda: None,
+            on_save=self.on_save,
+        )
 
-def _restore_best(plan: RunPlan, workspace: Workspace | None, world: World) -> tuple[int, float] | None:
-    metric = plan.best_metric
-    return world.on_main(lambda: workspace.restore_best(metric) if workspace else None) if metric else None
+    def _evaluation_hook(self, checkpoints: CheckpointHook) -> EvaluationHook:
+        plan, parts, world, total = self.plan, self.parts, self.world, self.plan.schedule.total_steps
+        evaluators = [task.evaluator(parts.built, world, plan.split.largest_micro_batch) for task in plan.evaluations]
+        best = None
+        if plan.best_metric:
+            is_pretrained = parts.start_digest is not None
+            best = BestSoFar(plan.best_metric, self._restore_best(), is_pretrained, checkpoints.keep_as_best, world)
 
+        def illustrate() -> None:
+            if parts.state.step < total:  # the last gallery waits until the last checkpoint is safe
+                leave_gallery(plan, parts, self.workspace, world, self.log_metrics)
 
-def _hooks(
-    plan: RunPlan,
-    parts: Assembly,
-    workspace: Workspace | None,
-    world: World,
-    record: Record,
-    launch: ExitStack,
-    saving: CheckpointHook,
-    *,
-    was_evaluated: bool,
-) -> list[Hook]:
-    config, batch_size, total = plan.config, plan.split.global_size, plan.schedule.total_steps
-    advance = launch.enter_context(progress("training", total, plan.first_step, plain_lines=False))
-    evaluators = [task.evaluator(parts.built, world, plan.split.largest_micro_batch) for task in plan.evaluations]
-    pace = Throughput(parts.update.grad_cache.stopwatch, world, config.workers, is_remote=plan.data.is_remote)
-    best = None
-    if plan.best_metric:
-        kept = _restore_best(plan, workspace, world)
-        best = BestSoFar(plan.best_metric, kept, parts.start_digest is not None, saving.keep_as_best, world)
-    return [
-        DamageHook(
-            workspace.damaged if workspace else None,
-            plan.folder.path / DAMAGED,
-            batch_size,
-            config.max_damaged_fraction,
-            world,
-        ),
-        MetricsHook(record, advance, pace, config.log_every_n_steps, batch_size, total),
-        HealthHook(config.log_every_n_steps, config.max_skipped_steps, parts.method.chance_loss(batch_size), total),
-        saving,
-        EvaluationHook(
-            list(zip(evaluators, plan.evaluation_cadences, strict=True)),
-            parts.evaluated_model,
-            record,
-            total,
-            plan.first_step if was_evaluated else None,
-            best,
-            lambda: leave_gallery(plan, parts, workspace, world, record) if parts.state.step < total else None,
-        ),
-    ]
+        tasks = list(zip(evaluators, plan.evaluation_cadences, strict=True))
+        last_evaluated = plan.first_step if self.was_evaluated else None
+        return EvaluationHook(tasks, parts.evaluated_model, self.log_metrics, total, last_evaluated, best, illustrate)
 
+    def _restore_best(self) -> tuple[int, float] | None:
+        metric, workspace = self.plan.best_metric, self.workspace
+        return self.world.on_main(lambda: workspace.restore_best(metric) if workspace else None) if metric else None
 
-def _saving(
-    plan: RunPlan,
-    parts: Assembly,
-    workspace: Workspace | None,
-    world: World,
-    launch: ExitStack,
-    on_save: Callable[[Place], object] | None,
-) -> CheckpointHook:
-    config = plan.config
-    facts = RunFacts(
-        config.model_dump(mode="json"),
-        parts.built.describe(),
-        plan.data.describe(),
-        asdict(plan.split),
-        plan.origin,
-        parts.start_digest,
-    )
-    # A checkpoint that needs no other rank is worth any wait.
-    patience = None if world.is_main and not config.fsdp else config.rank_timeout
-    return CheckpointHook(
-        workspace.stores if workspace else plan.folder.stores,
-        facts,
-        config,
-        plan.saving_cadence,
-        plan.evaluation_cadences,
-        launch.enter_context(open_background(world, patience)),
-        world,
-        saved_step=plan.first_step if plan.checkpoint and plan.folder.holds(plan.checkpoint.path) else None,
-        before_remote_write=workspace.copy_files if workspace else lambda: None,
-        after_save=[lambda snapshot: on_save(plan.folder.stores[0].path_of(snapshot.step))] if on_save else [],
-    )
+    def _conclude(self, stop_reason: str | None) -> RunResult:
+        plan, state, total = self.plan, self.parts.state, self.plan.schedule.total_steps
+        if state.step == total:
+            leave_gallery(plan, self.parts, self.workspace, self.world, self.log_metrics)
+        ending = f"Stopped ({stop_reason})" if stop_reason else "Finished"
+        message = f"{ending} at step {state.step:,} of {total:,}."
+        if state.damaged_samples:
+            message += f" {state.damaged_samples:,} damaged sample(s) were replaced."
+        if stop_reason:
+            message += " The same command continues."
+        log.info(message)
+        return RunResult(plan.folder.path, state.step, total, plan.folder.stores[0].path_of(state.step))

@@ -1,8 +1,8 @@
 """An image tower's embedding of every cell of a picture, at any resolution, from the stock modules' own parameters."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import open_clip
 import torch
@@ -24,18 +24,19 @@ from clipmill.images.decode import visible_rgb
 from clipmill.towers.blocks import repeated_blocks
 from clipmill.towers.normalize import unit
 from clipmill.towers.roi_pool import pool_boxes, pool_selections, select_cells
+from clipmill.towers.tower import LibraryModule
 
 Grid = tuple[int, int]
 
 
 class DenseTower(nn.Module, ABC):
-    """Call it on normalised pictures, batch x RGB x height x width, whose sides are multiples of `stride`.
+    """Call it on normalized pictures, batch x RGB x height x width, whose sides are multiples of `stride`.
 
     It gives batch x embedding width x rows x columns: a unit vector for each cell, to be compared with text
     embeddings. It shares the model's parameters, and gradients reach them.
     """
 
-    def __init__(self, visual: Any, stride: int) -> None:
+    def __init__(self, visual: LibraryModule, stride: int) -> None:
         super().__init__()
         self.visual = visual
         self.stride = stride
@@ -109,12 +110,12 @@ class _DenseTransformer(DenseTower):
     def called_blocks(self) -> list[nn.Module]:
         return self.blocks()[:-1]
 
-    def _through(self, blocks: Sequence[nn.Module], tokens: Tensor, recompute: bool, **inputs: Any) -> Tensor:
+    def _through(self, blocks: Sequence[nn.Module], tokens: Tensor, recompute: bool, **inputs: Tensor | None) -> Tensor:
         """All blocks. Returns the patches' tokens."""
 
-        def call(block: Any, *arguments: Any, **named: Any) -> Tensor:
+        def call(block: Callable[..., Tensor], *arguments: object, **named: Tensor | None) -> Tensor:
             if recompute and torch.is_grad_enabled():
-                return checkpoint(block, *arguments, use_reentrant=False, **named)
+                return checkpoint(partial(block, **named), *arguments, use_reentrant=False)
             return block(*arguments, **named)
 
         *earlier, last = blocks
@@ -123,7 +124,7 @@ class _DenseTransformer(DenseTower):
         return call(self._without_mixing, last, tokens[:, 1:])
 
     @abstractmethod
-    def _without_mixing(self, block: Any, tokens: Tensor) -> Tensor: ...
+    def _without_mixing(self, block: LibraryModule, tokens: Tensor) -> Tensor: ...
 
 
 class _DenseViT(_DenseTransformer):
@@ -134,7 +135,7 @@ class _DenseViT(_DenseTransformer):
         tokens = self._through(visual.transformer.resblocks, tokens, visual.transformer.grad_checkpointing)
         return visual.ln_post(tokens) @ visual.proj
 
-    def _without_mixing(self, block: Any, tokens: Tensor) -> Tensor:
+    def _without_mixing(self, block: LibraryModule, tokens: Tensor) -> Tensor:
         attention, width = block.attn, tokens.shape[-1]
         values = F.linear(block.ln_1(tokens), attention.in_proj_weight[-width:], attention.in_proj_bias[-width:])
         if attention.head_scale is not None:
@@ -157,7 +158,7 @@ class _DenseEva(_DenseTransformer):
         tokens = self._through(trunk.blocks, trunk.norm_pre(tokens), trunk.grad_checkpointing, rope=rotations)
         return self.visual.head(trunk.head(trunk.fc_norm(trunk.norm(tokens))))
 
-    def _without_mixing(self, block: Any, tokens: Tensor) -> Tensor:
+    def _without_mixing(self, block: LibraryModule, tokens: Tensor) -> Tensor:
         attention, normed = block.attn, block.norm1(tokens)
         if attention.qkv is None:
             values = attention.v_proj(normed)
@@ -185,10 +186,10 @@ class _DenseResNet(DenseTower):
         return pool.c_proj(pool.v_proj(cells.flatten(2).transpose(1, 2) + positions))
 
 
-def dense_tower(model: Any, name: str = "This model", cure: str = "") -> DenseTower:
+def dense_tower(model: nn.Module, name: str = "This model", cure: str = "") -> DenseTower:
     """Raises `InputError`, with the model's `name` and any further `cure`, for a tower of another kind."""
-    visual: Any = getattr(model, "visual", None)
-    trunk: Any = visual.trunk if isinstance(visual, TimmModel) else None
+    visual: LibraryModule = getattr(model, "visual", None)
+    trunk: LibraryModule = visual.trunk if isinstance(visual, TimmModel) else None
     if isinstance(visual, ModifiedResNet):
         return _DenseResNet(visual, stride=32)
     if isinstance(visual, VisionTransformer):
@@ -211,7 +212,7 @@ def dense_tower(model: Any, name: str = "This model", cure: str = "") -> DenseTo
     )
 
 
-def _is_plain_eva(trunk: Any) -> bool:
+def _is_plain_eva(trunk: LibraryModule) -> bool:
     """timm builds several other families from the same class."""
     last, rope = trunk.blocks[-1], trunk.rope
     has_plain_tokens = trunk.cls_embed and trunk.pos_embed is not None and not trunk.no_embed_class
@@ -235,7 +236,7 @@ def _with_class_token(patches: Tensor, class_token: Tensor, positions: Tensor) -
     return torch.cat([class_token.to(tokens.dtype).expand(len(tokens), 1, -1), tokens], dim=1) + positions
 
 
-def _rotations(rope: Any, grid: Grid, device: torch.device) -> Tensor:
+def _rotations(rope: RotaryEmbeddingCat, grid: Grid, device: torch.device) -> Tensor:
     """A grid of any size spans the coordinates of the reference grid."""
     names = ("dim", "temperature", "in_pixels", "ref_feat_shape", "grid_offset", "grid_indexing")
     settings = {name: getattr(rope, name) for name in names}

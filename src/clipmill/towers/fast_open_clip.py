@@ -1,9 +1,9 @@
-"""Routes through open_clip's transformers that skip the work which cannot reach the output.
+"""Fast paths through open_clip's transformers that skip the work which cannot reach the output.
 
 They call the stock modules and own no parameters, so checkpoints stay open_clip's.
 """
 
-from typing import Any
+from functools import partial
 
 import open_clip.transformer as stock
 import torch
@@ -12,16 +12,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from clipmill.contracts import Batch
-
-
-class NotExactError(Exception):
-    """The tower's architecture rules the fast route out; the message says how."""
+from clipmill.options.common import ExecutionOptions
+from clipmill.torch_private import mark_rows_dynamic
+from clipmill.towers.adapters import ImageTower, OpenClipTextTower
+from clipmill.towers.text_batches import pack_captions
+from clipmill.towers.tower import NotExactError, Tower, compile_module
 
 
 class FastBlock(nn.Module):
     """A residual block with one product for queries, keys and values, which can finish for some tokens only."""
 
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: stock.ResidualAttentionBlock) -> None:
         super().__init__()
         if type(block) is not stock.ResidualAttentionBlock:
             raise NotExactError("it has custom blocks")
@@ -40,7 +41,7 @@ class FastBlock(nn.Module):
 
 
 class FastStack(nn.Module):
-    def __init__(self, transformer: Any) -> None:
+    def __init__(self, transformer: stock.Transformer) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(map(FastBlock, transformer.resblocks))
         self.recompute = transformer.grad_checkpointing
@@ -51,27 +52,40 @@ class FastStack(nn.Module):
         for number, block in enumerate(self.blocks, start=1):
             inputs = x, mask, keep if number == len(self.blocks) else None
             if self.rows_vary:
-                torch._dynamo.maybe_mark_dynamic(x, 0)
-                torch._dynamo.maybe_mark_dynamic(mask, 0)
+                mark_rows_dynamic(x)
+                mark_rows_dynamic(mask)
             recompute = self.recompute and torch.is_grad_enabled()
             x = checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
         return x
 
 
-class FastImageTower(nn.Module):
+class FastTower(nn.Module, Tower):
+    def __init__(self, transformer: stock.Transformer) -> None:
+        super().__init__()
+        self.stack = FastStack(transformer)
+        self.projection = nn.Identity()
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.stack.blocks)
+
+    def compile_blocks(self, options: ExecutionOptions) -> None:
+        """Equal blocks share one graph."""
+        for block in self.blocks():
+            compile_module(block, options)
+
+
+class FastVisionTransformer(FastTower):
     """Embeds patches by one matrix product, and finishes the last block for the class token alone."""
 
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        if type(model.visual) is not stock.VisionTransformer:
-            raise NotExactError("it is not open_clip's own ViT")
-        if model.visual.attn_pool is not None:
+    def __init__(self, tower: ImageTower) -> None:
+        visual: stock.VisionTransformer = tower.module
+        if visual.attn_pool is not None:
             raise NotExactError("it pools by attention")
-        self.visual = model.visual
-        self.stack = FastStack(model.visual.transformer)
+        super().__init__(visual.transformer)
+        self.visual, self.normalize, self.collate = visual, tower.normalize, tower.collate
 
-    def forward(self, images: Tensor) -> Tensor:
-        visual = self.visual
+    def pool(self, batch: Batch) -> Tensor:
+        visual, images = self.visual, self.normalize(batch["images"])
         (down, across), (height, width) = visual.grid_size, visual.patch_size
         grid = images[:, :, : down * height, : across * width].reshape(-1, 3, down, height, across, width)
         patches = grid.permute(0, 2, 4, 1, 3, 5).reshape(len(images), down * across, -1)
@@ -84,25 +98,28 @@ class FastImageTower(nn.Module):
         return visual._pool(self.stack(x, None, None))[0] @ visual.proj
 
 
-class FastTextTower(nn.Module):
+class PackedTextTransformer(FastTower):
     """Works on packed captions. The tower is causal, so nothing after the pooled token can reach it."""
 
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        text = getattr(model, "text", model)
-        if text is model:
-            pooling, end_token = model.text_pool_type, model.text_eos_id
-        elif type(text) is stock.TextTransformer and text.cls_emb is None:
+    def __init__(self, tower: OpenClipTextTower) -> None:
+        text = tower.text
+        if not isinstance(text, stock.TextTransformer):
+            pooling, end_token = text.text_pool_type, text.text_eos_id
+        elif text.cls_emb is None:
             pooling, end_token = text.pool_type, text.eos_id
         else:
-            raise NotExactError("it is not open_clip's plain text transformer")
+            raise NotExactError("it appends a class token")
         if text.attn_mask is None or pooling not in ("argmax", "eos"):
             raise NotExactError("padding reaches its output")
-        self.end_token = end_token if pooling == "eos" else None
+        super().__init__(text.transformer)
         self.text = text
-        self.stack = FastStack(text.transformer)
+        self.collate = partial(pack_captions, end_token=end_token if pooling == "eos" else None)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def compile_blocks(self, options: ExecutionOptions) -> None:
+        super().compile_blocks(options)
+        self.stack.rows_vary = True
+
+    def pool(self, batch: Batch) -> Tensor:
         text, positions = self.text, batch["positions"]
         x = text.token_embedding(batch["tokens"]) + F.embedding(positions, text.positional_embedding)
         pooled = text.ln_final(self.stack(x, _own_caption_mask(positions, x), batch["pooled"]))

@@ -1,18 +1,21 @@
 """A tower's parameters from input to output, found by watching one pass, so that any library's model will do."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from clipmill.options.base import RawOptions
+from clipmill.towers.adapters import StockTower
 from clipmill.towers.blocks import repeated_blocks
+from clipmill.towers.tower import Side, evaluation_mode
 
 _IMAGE_PREFIXES = ("visual", "vision_model")
 
 
-class Layers(NamedTuple):
+class LayerGroups(NamedTuple):
     """Grouped as open_clip does: the stem, each block (the last with the final norm), then the projection."""
 
     groups: list[list[nn.Parameter]]
@@ -23,22 +26,15 @@ class Layers(NamedTuple):
         return [parameter for group in self.groups for parameter in group]
 
 
-def layers_of(model: Any, images: Tensor, tokens: Tensor) -> dict[str, Layers]:
-    """For `image` and `text`. A decoder of captions belongs to neither, and a captioner has no text tower."""
-    was_training, encode_text = model.training, getattr(model, "encode_text", lambda tokens: tokens)
-    try:
-        model.eval()
-        towers = {
-            "image": _group(model, _in_order_of_use(lambda: model.encode_image(images))),
-            "text": _group(model, _in_order_of_use(lambda: encode_text(tokens))),
-        }
-    finally:
-        model.train(was_training)
-    placed = {parameter for tower in towers.values() for parameter in tower.parameters}
+def layer_groups(model: nn.Module, towers: Mapping[Side, StockTower]) -> dict[Side, LayerGroups]:
+    """A decoder of captions belongs to neither tower."""
+    with evaluation_mode(model):
+        layers = {side: _group(model, _in_order_of_use(tower)) for side, tower in towers.items()}
+    placed = {parameter for each in layers.values() for parameter in each.parameters}
     for name, parameter in model.named_parameters():
         if parameter not in placed and not name.startswith(("logit_", "text_decoder.")):  # such as a mask token
-            towers["image" if name.startswith(_IMAGE_PREFIXES) else "text"].groups[0].append(parameter)
-    return towers
+            layers["image" if name.startswith(_IMAGE_PREFIXES) else "text"].groups[0].append(parameter)
+    return layers
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -50,26 +46,26 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.used: dict[nn.Parameter, None] = {}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: RawOptions | None = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         # A look at a weight's shape or type is no use of it.
         if isinstance(result[0] if isinstance(result, tuple) and result else result, Tensor):
-            given = (item for each in (*args, *(kwargs or {}).values()) for item in _as_items(each))
-            self.used |= dict.fromkeys(item for item in given if isinstance(item, nn.Parameter))
+            for argument in (*args, *(kwargs or {}).values()):
+                items = argument if isinstance(argument, list | tuple) else [argument]
+                self.used |= dict.fromkeys(item for item in items if isinstance(item, nn.Parameter))
         return result
 
 
-def _as_items(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _in_order_of_use(run: Callable[[], Tensor]) -> list[nn.Parameter]:
+def _in_order_of_use(tower: StockTower) -> list[nn.Parameter]:
+    batch = tower.collate(tower.examples()[:1])
     with torch.no_grad(), _Watcher() as watcher:
-        run()
+        tower.encode(batch)
     return list(watcher.used)
 
 
-def _group(model: nn.Module, used: list[nn.Parameter]) -> Layers:
+def _group(model: nn.Module, used: list[nn.Parameter]) -> LayerGroups:
     block_of = {parameter: block for block in repeated_blocks(model) for parameter in block.parameters()}
     groups: list[list[nn.Parameter]] = [[]]
     blocks: list[nn.Module] = []
@@ -82,8 +78,8 @@ def _group(model: nn.Module, used: list[nn.Parameter]) -> Layers:
             blocks.append(block)
             loose = []
     if not blocks:
-        return Layers([loose, []], [])
+        return LayerGroups([loose, []], [])
     in_norms = {p for module in model.modules() if is_norm(module) for p in module.parameters(recurse=False)}
     while loose and loose[0] in in_norms:
         groups[-1].append(loose.pop(0))
-    return Layers([*groups, loose], blocks)
+    return LayerGroups([*groups, loose], blocks)

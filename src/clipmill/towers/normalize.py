@@ -1,24 +1,23 @@
 """From the loader's pictures to a tower's input, and from its output to unit vectors."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from clipmill.contracts import Json
 
 
 class Normalize(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, preprocess: Mapping[str, Any]) -> None:
+    def __init__(self, preprocess: Json) -> None:
         super().__init__()
         for name in ("mean", "std"):
             self.register_buffer(name, 255 * torch.tensor(preprocess[name]).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        """From batch x height x width x RGB, in uint8 or already normalised, to channels first."""
+        """From batch x height x width x RGB, in uint8 or already normalized, to channels first."""
         images = images.permute(0, 3, 1, 2).contiguous()
         return images.to(self.mean.dtype).sub_(self.mean).div_(self.std) if images.dtype == torch.uint8 else images
 

@@ -73,9 +73,8 @@ def bucket_captions(tokens: Tensor, padding: int, most: int) -> Batch:
     """
     context = tokens.shape[1]
     filled = context - (tokens.numpy() != padding)[:, ::-1].argmax(axis=1)
-    lengths = np.minimum(
-        -(-(filled + 1) // _BUCKET_STEP) * _BUCKET_STEP, context
-    )  # the end token may look like padding
+    filled += 1  # the end token may look like padding
+    lengths = np.minimum(-(-filled // _BUCKET_STEP) * _BUCKET_STEP, context)
     ends, counts = (list(each) for each in np.unique(lengths, return_counts=True))
     while len(ends) > most:
         cheapest = min(range(len(ends) - 1), key=lambda n: counts[n] * (ends[n + 1] - ends[n]))

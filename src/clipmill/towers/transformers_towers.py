@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-PROJECTIONS = {"image": "visual_projection", "text": "text_projection"}
+from clipmill.towers.tower import ClipModel, evaluation_mode
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers.utils import ModelOutput
 
 
-class TransformersModel(nn.Module):
+class TransformersModel(ClipModel):
     """CLIP, SigLIP, or a dual encoder."""
 
     def __init__(
         self,
-        towers: tuple[Any, Any],
+        towers: tuple["PreTrainedModel", "PreTrainedModel"],
         projections: tuple[nn.Linear, nn.Linear] | None,
         logit_scale: nn.Parameter,
         logit_bias: nn.Parameter | None,
@@ -30,7 +34,7 @@ class TransformersModel(nn.Module):
         self.mask_token: int | None = None  # padding that the text encoder must not attend to
 
     @property
-    def visual(self) -> nn.Module:
+    def visual(self) -> nn.Module:  # type: ignore[override]
         return self.vision_model
 
     @property
@@ -59,7 +63,7 @@ class TransformersModel(nn.Module):
 
 @dataclass(frozen=True)
 class TransformersTokenizer:
-    inner: Any
+    inner: "PreTrainedTokenizerBase"
     context_length: int
 
     def __call__(self, texts: str | Sequence[str]) -> Tensor:
@@ -70,7 +74,7 @@ class TransformersTokenizer:
         return torch.tensor(rows["input_ids"], dtype=torch.int64)
 
 
-def recompute_activations(tower: Any) -> None:
+def recompute_activations(tower: "PreTrainedModel") -> None:
     if tower.supports_gradient_checkpointing:
         tower.config.use_cache = False
         renamed = getattr(tower, "activation_checkpointing_enable", None)
@@ -84,23 +88,16 @@ def attention_mask(tokens: Tensor, padding: int) -> Tensor:
     return F.pad(mask[:, 1:], (1, 0), value=True).long()
 
 
-def projection_of(model: nn.Module, side: str) -> list[nn.Parameter]:
-    """Empty for another library's model."""
-    return list(getattr(model, PROJECTIONS[side]).parameters()) if isinstance(model, TransformersModel) else []
-
-
 @torch.no_grad()
-def width_of(tower: Any) -> int:
+def width_of(tower: "PreTrainedModel") -> int:
     """Convolutional encoders each name their widths in another way, so a picture is passed through them."""
     if width := getattr(tower.config, "hidden_size", None):
         return width
-    was_training = tower.training
-    width = _pooled(tower.eval()(pixel_values=torch.zeros(1, 3, 224, 224)), None).shape[1]
-    tower.train(was_training)
-    return width
+    with evaluation_mode(tower):
+        return _pooled(tower(pixel_values=torch.zeros(1, 3, 224, 224)), None).shape[1]
 
 
-def _pooled(outputs: Any, mask: Tensor | None) -> Tensor:
+def _pooled(outputs: "ModelOutput", mask: Tensor | None) -> Tensor:
     """The encoder's own pooling, or if it has none the mean of its tokens."""
     if getattr(outputs, "pooler_output", None) is not None:
         return outputs.pooler_output.flatten(1)

@@ -1,1 +1,1 @@
-"""Image captioners: their parts, how those are put together, and the search for a caption."""
+"""The types that outside decoders and tokenizers import."""

@@ -1,4 +1,4 @@
-"""What a captioner asks of its decoder and tokenizer, whoever wrote them."""
+"""What a model that writes captions asks of its decoder and tokenizer, whoever wrote them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,5 +1,10 @@
-"""Training an encoder and a decoder to describe pictures."""
+"""Training an encoder and a decoder to describe images."""
 
-from clipmill.recipes.caption.training import RECIPE
+from clipmill.package import Command, Package, RecipeEntry
 
-__all__ = ["RECIPE"]
+PACKAGE = Package(
+    recipes={"caption": RecipeEntry(f"{__name__}.options:CaptionOptions", f"{__name__}.recipe:RECIPE")},
+    eval_options=("beam_size", "min_length", "max_length", "length_penalty"),
+    model_kinds={"captioner": f"{__name__}.model_kind:CAPTIONER"},
+    commands={"caption": Command("describe pictures with a captioner or a CoCa model", f"{__name__}.command")},
+)

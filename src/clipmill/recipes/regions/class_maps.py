@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,21 +14,22 @@ from torch import Tensor
 
 from clipmill.distributed import World
 from clipmill.errors import DamagedSampleError
-from clipmill.evaluation.class_vectors import ClassVectors
-from clipmill.evaluation.panoptic import PanopticTask
-from clipmill.evaluation.task import RunEvaluation
 from clipmill.images.crop import fitted_size
 from clipmill.images.decode import Pixels, decode_image
 from clipmill.images.encode import encode_image
-from clipmill.recipes.examples import draw_records
 from clipmill.recipes.recipe import Trained
-from clipmill.recipes.regions.opening import classes_in_data
+from clipmill.recipes.regions.annotations import regions_of
+from clipmill.recipes.regions.class_names import read_vocabulary
+from clipmill.recipes.regions.class_vectors import ClassVectors
+from clipmill.recipes.regions.options import RegionOptions
+from clipmill.recipes.regions.panoptic import PanopticTask
+from clipmill.recipes.regions.region_data import classes_in_data
 from clipmill.recipes.regions.student import embed_classes
+from clipmill.recipes.shared.examples import draw_records, first_task
 from clipmill.report.gallery import Card, Gallery, Line
-from clipmill.sources.annotated import regions_of
 from clipmill.sources.records import Record
-from clipmill.sources.vocabulary import read_vocabulary
 from clipmill.towers.dense import dense_tower
+from clipmill.towers.tower import ClipModel
 
 _PICTURES = 8
 _NAMED_CLASSES = 8
@@ -47,12 +48,11 @@ class _Picture(NamedTuple):
     labels: set[int]  # that are annotated in it
 
 
-def class_maps(trained: Trained) -> Gallery | None:
+def class_maps(trained: Trained[RegionOptions]) -> Gallery | None:
     """Of the validation file's pictures and classes, or else the training data's. None if no class has a name."""
     config, data = trained.config, trained.data
     records: Iterable[Record]
-    tasks = (evaluation.task for evaluation in trained.evaluations if isinstance(evaluation, RunEvaluation))
-    if task := next((task for task in tasks if isinstance(task, PanopticTask)), None):
+    if task := first_task(trained, PanopticTask):
         classes, records, origin = task.classes, draw_records(task.source, len(task.source)), "Validation pictures"
     elif named := read_vocabulary(config.class_names) if config.class_names else classes_in_data(config):
         classes = ClassVectors.open(named, config.class_template or config.template, None, "")
@@ -71,7 +71,9 @@ def class_maps(trained: Trained) -> Gallery | None:
     explanation = (
         f"{origin}, each beside the nearest of {len(classes):,} classes for every cell: before training, then after. "
         "The commonest classes are named with their shares of the cells, and the rest are grey."
-    ) + " Those that are annotated in the picture are in bold green." * bool(task)
+    )
+    if task:
+        explanation += " Those that are annotated in the picture are in bold green."
     return Gallery("Classes of the cells, before and after", explanation, cards, is_wide=True)
 
 
@@ -85,7 +87,7 @@ def _readable(records: Iterable[Record], max_pixels: int, is_annotated: bool) ->
             yield read(record)
 
 
-def _class_map(model: Any, picture: _Picture, side: int, vectors: Tensor) -> Tensor:
+def _class_map(model: ClipModel, picture: _Picture, side: int, vectors: Tensor) -> Tensor:
     """At the panel's size, without the canvas's padding."""
     tower = dense_tower(model)
     canvas, _ = tower.canvas(Image.fromarray(picture.pixels), side)

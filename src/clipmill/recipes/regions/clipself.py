@@ -1,19 +1,19 @@
 """CLIPSelf: a region's pooled cells learn the embedding that the starting model gives to a crop of it."""
 
-from typing import Any
-
 from torch import Tensor
 
-from clipmill.config.train_config import TrainConfig
-from clipmill.contracts import Batch, Outputs
+from clipmill.contracts import Batch, Json, Outputs
 from clipmill.distributed import World
-from clipmill.losses.regions import cosine_distance
 from clipmill.models.built_model import BuiltModel
 from clipmill.recipes.recipe import Method, Recipe
 from clipmill.recipes.regions.class_maps import class_maps
-from clipmill.recipes.regions.opening import describe_sample, open_data, open_evaluations
-from clipmill.recipes.regions.student import RegionObjective, Student, check_student
+from clipmill.recipes.regions.demos import CLIPSELF_DEMO
+from clipmill.recipes.regions.losses import cosine_distance
+from clipmill.recipes.regions.options import ClipSelfOptions, RegionOptions
+from clipmill.recipes.regions.region_data import describe_sample, open_data, open_evaluations
+from clipmill.recipes.regions.student import RegionObjective, Student, check_student, region_footprint
 from clipmill.recipes.regions.teachers import CropTeacher, Teacher
+from clipmill.towers.tower import ClipModel
 
 
 class ClipSelf(RegionObjective):
@@ -23,7 +23,7 @@ class ClipSelf(RegionObjective):
         super().__init__(student)
         self.teacher = teacher
 
-    def set_up(self, model: Any, world: World) -> None:
+    def set_up(self, model: ClipModel, world: World) -> None:
         self.teacher.towers.to(world.device)
 
     def prepare(self, batch: Batch) -> Batch:
@@ -36,15 +36,25 @@ class ClipSelf(RegionObjective):
         return Outputs({}, {"regions": cosine_distance(self.student(batch), batch["targets"])})
 
 
-def _choose_loss(config: TrainConfig, architecture: dict[str, Any]) -> str:
+def _choose_loss(config: RegionOptions, architecture: Json) -> str:
     check_student(config)
     return "clipself"
 
 
-def _build(config: TrainConfig, built: BuiltModel) -> Method:
+def _build(config: RegionOptions, built: BuiltModel) -> Method:
     teacher = CropTeacher(built.start(), config)
     objective = ClipSelf(Student(built, config), teacher)
     return objective.as_method(config, lambda _: 1.0, {"teacher": "the starting model, on crops"}, teacher.crop_size)
 
 
-RECIPE = Recipe(_choose_loss, open_data, open_evaluations, _build, describe_sample, illustrate=class_maps)
+RECIPE = Recipe(
+    _choose_loss,
+    open_data,
+    open_evaluations,
+    _build,
+    describe_sample,
+    illustrate=class_maps,
+    options=ClipSelfOptions,
+    footprint=region_footprint,
+    demo=CLIPSELF_DEMO,
+)

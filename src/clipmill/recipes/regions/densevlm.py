@@ -1,32 +1,35 @@
 """DenseVLM: a region learns the classes that a teacher sees in it, and things are not pushed away from stuff."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from clipmill.config.train_config import TrainConfig
-from clipmill.contracts import Batch, Outputs
+from clipmill.contracts import Batch, Json, Outputs
 from clipmill.distributed import World
 from clipmill.errors import InputError
-from clipmill.evaluation.class_vectors import ClassVectors
-from clipmill.losses.regions import divergence
 from clipmill.models.built_model import BuiltModel
-from clipmill.models.factory import read_architecture, teacher_options
-from clipmill.recipes.distillation import build_teacher
+from clipmill.models.factory import read_architecture
+from clipmill.options.base import resolved
 from clipmill.recipes.recipe import Method, Recipe
 from clipmill.recipes.regions.class_maps import class_maps
-from clipmill.recipes.regions.opening import classes_in_data, describe_sample, open_data, open_evaluations
+from clipmill.recipes.regions.class_names import Vocabulary, read_vocabulary
+from clipmill.recipes.regions.class_vectors import ClassVectors
+from clipmill.recipes.regions.demos import DENSEVLM_DEMO
+from clipmill.recipes.regions.losses import divergence
+from clipmill.recipes.regions.options import DenseVlmOptions, RegionOptions
+from clipmill.recipes.regions.region_data import classes_in_data, describe_sample, open_data, open_evaluations
 from clipmill.recipes.regions.student import (
     RegionObjective,
     Student,
     check_student,
     embed_classes,
+    region_footprint,
     require_dense_features,
 )
 from clipmill.recipes.regions.teachers import CropTeacher, DenseTeacher, Teacher
-from clipmill.sources.vocabulary import Vocabulary, read_vocabulary
+from clipmill.recipes.shared.teacher import build_teacher, teacher_options
+from clipmill.towers.tower import ClipModel
 
 _LOGIT_SCALE = 100
 
@@ -43,13 +46,12 @@ class Classes:
 class DenseVlm(RegionObjective):
     has_joint_loss = False
 
-    def __init__(self, student: Student, built: BuiltModel, teacher: Teacher, classes: Classes, config: TrainConfig):
+    def __init__(self, student: Student, built: BuiltModel, teacher: Teacher, classes: Classes, config: RegionOptions):
         super().__init__(student)
-        assert config.confidence_threshold is not None, "the options are not resolved"
-        self.teacher, self._threshold = teacher, config.confidence_threshold
+        self.teacher, self._threshold = teacher, resolved(config.confidence_threshold)
         self._built, self._classes, self._config = built, classes, config
 
-    def set_up(self, model: Any, world: World) -> None:
+    def set_up(self, model: ClipModel, world: World) -> None:
         classes, theirs = self._classes, self.teacher.built
         self.teacher.towers.to(world.device)
         self.teacher_classes = embed_classes(classes.teacher, theirs.model, theirs, world, self._config)
@@ -79,7 +81,7 @@ def _logits(regions: Tensor, classes: Tensor) -> Tensor:
         return _LOGIT_SCALE * regions @ classes.T
 
 
-def _open_classes(config: TrainConfig) -> Classes:
+def _open_classes(config: RegionOptions) -> Classes:
     # The starting model, as a teacher, has the student's text tower.
     own = config.class_embeddings
     theirs = config.teacher_class_embeddings or (None if config.distill_model else own)
@@ -116,7 +118,7 @@ def _thing_flags(named: Vocabulary | None, count: int, things: int | None) -> tu
     return tuple(number < things for number in range(count))
 
 
-def _choose_loss(config: TrainConfig, architecture: dict[str, Any]) -> str:
+def _choose_loss(config: RegionOptions, architecture: Json) -> str:
     check_student(config)
     classes, theirs = _open_classes(config), architecture
     classes.student.require_width(architecture["embed_dim"], config.model)
@@ -130,8 +132,9 @@ def _choose_loss(config: TrainConfig, architecture: dict[str, Any]) -> str:
     return "densevlm"
 
 
-def _build(config: TrainConfig, built: BuiltModel) -> Method:
-    classes, theirs = _open_classes(config), build_teacher(config) if config.distill_model else built.start()
+def _build(config: RegionOptions, built: BuiltModel) -> Method:
+    classes = _open_classes(config)
+    theirs = build_teacher(config, config.cache_dir) if config.distill_model else built.start()
     teacher = DenseTeacher(theirs) if config.teacher_view == "dense" else CropTeacher(theirs, config)
     things, view = sum(classes.is_thing), "its own cells" if config.teacher_view == "dense" else "crops"
     summary = {
@@ -144,4 +147,14 @@ def _build(config: TrainConfig, built: BuiltModel) -> Method:
     return objective.as_method(config, lambda _: 0.0, summary, teacher.crop_size)
 
 
-RECIPE = Recipe(_choose_loss, open_data, open_evaluations, _build, describe_sample, illustrate=class_maps)
+RECIPE = Recipe(
+    _choose_loss,
+    open_data,
+    open_evaluations,
+    _build,
+    describe_sample,
+    illustrate=class_maps,
+    options=DenseVlmOptions,
+    footprint=region_footprint,
+    demo=DENSEVLM_DEMO,
+)

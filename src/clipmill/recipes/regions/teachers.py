@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Batch
 from clipmill.models.built_model import BuiltModel
+from clipmill.recipes.regions.options import RegionOptions
 from clipmill.towers.dense import dense_tower
 from clipmill.towers.dual_encoder import Towers
 from clipmill.towers.roi_pool import pool_boxes
@@ -35,7 +35,7 @@ class Teacher(ABC):
 class CropTeacher(Teacher):
     """Sees each region as a picture of its own."""
 
-    def __init__(self, built: BuiltModel, config: TrainConfig) -> None:
+    def __init__(self, built: BuiltModel, config: RegionOptions) -> None:
         super().__init__(built, fast=config.fast_towers)
         self.crop_size = tuple(built.preprocess["size"])
 

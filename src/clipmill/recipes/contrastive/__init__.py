@@ -1,0 +1,7 @@
+"""Image-text contrastive training, with distillation and CoCa."""
+
+from clipmill.package import Package, RecipeEntry
+
+PACKAGE = Package(
+    recipes={"contrastive": RecipeEntry(f"{__name__}.options:ContrastiveOptions", f"{__name__}.recipe:RECIPE")},
+)

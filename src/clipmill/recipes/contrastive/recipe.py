@@ -1,0 +1,117 @@
+"""Image-text contrastive training, with CLIP's loss or SigLIP's."""
+
+import math
+
+from torch import Tensor, nn
+
+from clipmill.contracts import Batch, Json, Objective, Outputs
+from clipmill.data.pair_transform import describe_pair
+from clipmill.data.training_data import open_training_data
+from clipmill.evaluation.task_factory import open_tasks
+from clipmill.losses.clip import clip_loss
+from clipmill.losses.siglip import siglip_loss
+from clipmill.models.built_model import BuiltModel
+from clipmill.models.factory import is_generative, read_architecture
+from clipmill.models.footprint import Footprint
+from clipmill.options.base import refuse_changed
+from clipmill.recipes.contrastive.best_matches import best_matches
+from clipmill.recipes.contrastive.coca import check_coca_options, with_caption_loss
+from clipmill.recipes.contrastive.distillation import add_teacher
+from clipmill.recipes.contrastive.options import CocaOptions, ContrastiveOptions
+from clipmill.recipes.recipe import Method, Recipe
+from clipmill.recipes.shared.adapt import adapt, pair_transform
+from clipmill.recipes.shared.teacher import teacher_footprint, teacher_options
+from clipmill.terminal import log
+from clipmill.towers.dual_encoder import Towers
+
+
+class Contrastive(Objective):
+    one_row_per_sample = True
+
+    def __init__(self, towers: Towers, *, siglip: bool) -> None:
+        super().__init__()
+        self.towers = towers
+        self.siglip = siglip
+
+    def forward(self, batch: Batch) -> Outputs:
+        model, features = self.towers.model, self.towers.features(batch)
+        rows = len(features["images"])
+        features["scale"] = model.logit_scale.exp().expand(rows)
+        if self.siglip:
+            features["bias"] = self.logit_bias.expand(rows)
+        return Outputs(features, {})
+
+    @property
+    def logit_bias(self) -> Tensor:
+        assert self.towers.model.logit_bias is not None, "--siglip gives a model one"
+        return self.towers.model.logit_bias
+
+    def joint_loss(self, features: dict[str, Tensor], rows: range) -> Tensor:
+        images, texts, scale = features["images"], features["texts"], features["scale"][0]
+        if self.siglip:
+            return siglip_loss(images, texts, scale, features["bias"][0], rows)
+        return clip_loss(images, texts, scale, rows)
+
+    def sharding_units(self) -> list[nn.Module]:
+        return self.towers.blocks()
+
+    def after_update(self) -> None:
+        self.towers.model.logit_scale.clamp_(0, math.log(100))
+
+    def gauges(self) -> dict[str, Tensor]:
+        bias = {"logit_bias": self.logit_bias.sum()} if self.siglip else {}
+        return {"logit_scale": self.towers.model.logit_scale.exp().sum(), **bias}
+
+
+def _choose_loss(config: ContrastiveOptions, architecture: Json) -> str:
+    if is_generative(architecture):
+        check_coca_options(config)
+        return "coca"
+    refuse_changed(config, CocaOptions.model_fields, "belongs to CoCa models. Remove it.")
+    if config.distill_model:
+        read_architecture(teacher_options(config), cache_dir=config.cache_dir)
+    return "siglip" if config.siglip else "clip"
+
+
+def _build(config: ContrastiveOptions, built: BuiltModel) -> Method:
+    if is_generative(built.architecture):  # its decoder reads every token of both towers
+        return with_caption_loss(_method(config.model_copy(update={"fast_towers": False}), built), built, config)
+    return _method(config, built)
+
+
+def _method(config: ContrastiveOptions, built: BuiltModel) -> Method:
+    if built.model.logit_bias is not None and not config.siglip:
+        log.warning(f"{config.model} has a logit bias, as SigLIP models do, but trains with CLIP's loss: see --siglip.")
+    adapted = adapt(built, config)
+    objective = Contrastive(adapted.towers, siglip=bool(config.siglip))
+    transform = pair_transform(config, built, adapted.towers)
+    chance_loss = _siglip_chance_loss if config.siglip else math.log
+    if not config.distill_model:
+        return Method(objective, transform, adapted.parameter_groups, chance_loss, adapted.summary)
+    return Method(
+        *add_teacher(objective, transform, config),
+        adapted.parameter_groups,
+        lambda batch_size: chance_loss(batch_size) + math.log(batch_size),
+        adapted.summary | {"teacher": config.distill_model},
+    )
+
+
+def _siglip_chance_loss(batch_size: int) -> float:
+    """That of a model which gives every pair the probability 1 / batch."""
+    return math.log(batch_size) + (batch_size - 1) * math.log(batch_size / max(1, batch_size - 1))
+
+
+def _footprint(config: ContrastiveOptions, model: Footprint) -> Footprint:
+    return model._replace(teacher=teacher_footprint(config, config.cache_dir))
+
+
+RECIPE: Recipe[ContrastiveOptions] = Recipe(
+    _choose_loss,
+    open_training_data,
+    open_tasks,
+    _build,
+    describe_pair,
+    illustrate=best_matches,
+    options=ContrastiveOptions,
+    footprint=_footprint,
+)

@@ -1,0 +1,1 @@
+"""What several recipe packages use. They import nothing from each other."""

@@ -1,0 +1,217 @@
+"""Building the model, the recipe and the update that a plan calls for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from timm.layers import convert_sync_batchnorm
+from torch import Tensor
+
+from clipmill.checkpoint.contents import EMA_WEIGHTS, Checkpoint
+from clipmill.checkpoint.download import fetch
+from clipmill.contracts import Augmenting, Objective, ParameterGroup, TrainState, Weights
+from clipmill.distributed import World
+from clipmill.engine.ema import EMA
+from clipmill.engine.fsdp import WholeCopy, shard
+from clipmill.engine.grad_cache import GradCache
+from clipmill.engine.loss_scaler import LossScaler
+from clipmill.engine.muon import with_muon
+from clipmill.engine.optimizers import create_optimizer, decay_groups
+from clipmill.engine.precision import compute_dtype, is_emulated
+from clipmill.engine.update import Update
+from clipmill.errors import InputError
+from clipmill.models.built_model import BuiltModel
+from clipmill.models.factory import build_model
+from clipmill.models.weights import digest_of, load_weights
+from clipmill.models.wise_ft import Blender
+from clipmill.options.common import CommonOptions
+from clipmill.recipes.recipe import Beginning, Method
+from clipmill.run.export_model import check_export
+from clipmill.run.plan import RunPlan
+from clipmill.run.resume import build_start, check_pretrained, check_same_preprocessing, check_same_start
+from clipmill.storage.urls import place_of
+from clipmill.terminal import log
+from clipmill.towers.blocks import repeated_blocks
+from clipmill.towers.tower import ClipModel
+
+
+@dataclass(frozen=True)
+class BuiltRun:
+    built: BuiltModel
+    method: Method
+    state: TrainState
+    update: Update
+    # Whole, with the given weights in place of its own, and blended as --alpha says.
+    # Every rank calls this together, and may then use the result alone.
+    evaluated_model: Callable[[Mapping[str, Tensor]], ClipModel]
+    start_digest: str | None  # None if the run started from random weights
+    summary: dict[str, str]
+
+
+def build_run(plan: RunPlan, world: World) -> BuiltRun:
+    config = plan.config
+    built = _prepare_model(plan, world)
+    check_export(config, built)
+    start_digest = _start_digest(plan, built, world)
+    built = replace(built, start=partial(_rebuild_start, plan, start_digest))
+    blend = _open_blender(plan, built)
+    method = plan.recipe.build(config, built)
+    if plan.ramp and not isinstance(method.transform, Augmenting):
+        raise InputError(f"--aug-ramp-start and --aug-ramp-epochs do not apply to --recipe {config.recipe}.")
+    weights = Weights(built.model, method.objective.to(world.device).train())
+    is_sharded = config.fsdp and world.is_distributed
+    copy = WholeCopy(built.model) if is_sharded or config.ema_decay else None
+
+    def whole_model(replacements: Mapping[str, Tensor]) -> ClipModel:
+        return copy(replacements) if copy and (is_sharded or replacements) else built.model
+
+    def evaluated_model(replacements: Mapping[str, Tensor]) -> ClipModel:
+        return blend(whole_model(replacements)) if blend else whole_model(replacements)
+
+    summary = _summary(plan, built, weights, world) | method.summary
+    groups = _parameter_groups(config, method, weights)
+    if is_sharded:
+        groups = shard(method.objective, groups, world)
+    elif config.fsdp:
+        log.info("note: in a single process, --fsdp changes only the form of the checkpoints.")
+    update = _build_update(plan, method.objective, weights, create_optimizer(groups, config), world)
+    state = TrainState(weights, update.optimizer, update.loss_scaler, ema=update.ema)
+    if plan.checkpoint:
+        _mention_changed_ema(config.ema_decay, plan.checkpoint)
+        plan.checkpoint.restore(state)
+    if method.set_up:
+        method.set_up(whole_model({}), world)
+    return BuiltRun(built, method, state, update, evaluated_model, start_digest, summary)
+
+
+def device_name(world: World) -> str:
+    return torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
+
+
+def _prepare_model(plan: RunPlan, world: World) -> BuiltModel:
+    config = plan.config
+    torch.manual_seed(config.seed)
+    if own := plan.recipe.own_model:
+        stored = plan.checkpoint.facts.model if plan.checkpoint else None
+        built = own.build(config, Beginning(plan.data, world, stored, plan.start.weights))
+    else:
+        built = _named_model(plan, world)
+    if plan.checkpoint:
+        check_same_preprocessing(built.preprocess, plan.checkpoint)
+    if plan.split.recompute:
+        built.model.set_grad_checkpointing()
+    if config.use_bn_sync and world.device.type != "cuda":
+        log.info("note: --use-bn-sync has no effect on the CPU, where SyncBatchNorm does not exist.")
+    wants_sync = plan.recipe.syncs_batch_norm if config.use_bn_sync is None else config.use_bn_sync
+    if wants_sync and world.device.type == "cuda" and world.is_distributed:
+        convert_sync_batchnorm(built.model)  # torch's version would drop the activations inside timm's norms
+    return built
+
+
+def _parameter_groups(config: CommonOptions, method: Method, weights: Weights) -> list[ParameterGroup]:
+    """The recipe's groups, and further ones for the parameters of its own that it did not place itself."""
+    groups = method.parameter_groups
+    placed = {parameter for group in groups for parameter in group["params"]}
+    if lost := placed - set(weights.parameters().values()):
+        raise InputError(
+            f"--recipe {config.recipe} trains {len(lost)} parameter(s) outside its model and its objective, "
+            "which no checkpoint would hold. Make them attributes of the objective."
+        )
+    if unplaced := set(weights.of_recipe().values()) - placed:
+        further = decay_groups(method.objective, config.wd)
+        further = [group | {"params": [p for p in group["params"] if p in unplaced]} for group in further]
+        groups = [*groups, *(group for group in further if group["params"])]
+    return with_muon(groups, repeated_blocks(weights.model)) if config.opt == "muon" else groups
+
+
+def _build_update(
+    plan: RunPlan, objective: Objective, weights: Weights, optimizer: torch.optim.Optimizer, world: World
+) -> Update:
+    config = plan.config
+    dtype = compute_dtype(config.precision)
+    if not config.precision.startswith(("amp", "fp32")):
+        log.info(f"note: --precision {config.precision} computes in {dtype}, but the weights stay in float32.")
+    if is_emulated(world.device, dtype):
+        log.warning(
+            f"This CPU has no instructions for {dtype}, so --precision {config.precision} is several times slower "
+            "than float32, or worse. Pass --precision fp32."
+        )
+    static_graph = config.ddp_static_graph and plan.split.micro_batches == 1 and not config.fsdp
+    if config.ddp_static_graph and not static_graph:
+        log.info("note: --ddp-static-graph has no effect with accumulation or --fsdp.")
+    grad_cache = GradCache(objective, world, plan.split, dtype, config.seed)
+    loss_scaler = LossScaler(scales_loss=dtype == torch.float16).to(world.device)
+    ema = EMA(weights.parameters(), config.ema_decay, world.device) if config.ema_decay else None
+    return Update(grad_cache, optimizer, loss_scaler, world, config.grad_clip_norm, static_graph, ema)
+
+
+def _named_model(plan: RunPlan, world: World) -> BuiltModel:
+    config, replaced = plan.config, bool(plan.checkpoint or plan.start.weights)
+    built = build_model(config, siglip=bool(config.siglip), cache_dir=config.cache_dir, resuming=replaced)
+    if plan.checkpoint:
+        world.on_main(partial(check_same_start, config, plan.checkpoint))
+    if not replaced:
+        world.on_main(lambda: check_pretrained(config.pretrained, built))
+    if plan.start.weights:
+        local = fetch(place_of(plan.start.weights), world)
+        world.on_all(lambda: load_weights(built.model, str(local.path)))
+    return built
+
+
+def _start_digest(plan: RunPlan, built: BuiltModel, world: World) -> str | None:
+    if plan.checkpoint:
+        return plan.checkpoint.facts.start_digest
+    return world.on_main(lambda: digest_of(built.model)) if plan.start.weights or built.weights else None
+
+
+def _mention_changed_ema(decay: float | None, checkpoint: Checkpoint) -> None:
+    if decay and EMA_WEIGHTS not in checkpoint.contents:
+        log.info(f"note: the average of the weights begins now, after step {checkpoint.step:,}.")
+    elif not decay and EMA_WEIGHTS in checkpoint.contents:
+        log.warning(
+            f"{checkpoint.path} has an average of the weights, which later checkpoints will lack. "
+            f"Pass --ema-decay {checkpoint.facts.config['ema_decay']} to keep it."
+        )
+
+
+def _summary(plan: RunPlan, built: BuiltModel, weights: Weights, world: World) -> dict[str, str]:
+    config = plan.config
+    parameters = sum(parameter.numel() for parameter in built.model.parameters())
+    origin = "the checkpoint's" if plan.checkpoint else plan.start.weights or built.weights
+    if not origin:
+        has_own = config.pretrained_image or "hf_model_name" in built.architecture.get("text_cfg", ())
+        origin = "random, but for towers that bring their own" if has_own else "random"
+    switches = [name for name in ("fsdp", "torchcompile", "deterministic") if getattr(config, name)]
+    summary = plan.summary() | {
+        "model": f"{config.model}, {parameters / 1e6:,.1f} million parameters; weights: {origin}",
+        "device": ", ".join([device_name(world), config.precision, f"{config.workers} worker(s) a rank", *switches]),
+    }
+    if own := sum(tensor.numel() for tensor in weights.of_recipe().values() if tensor.requires_grad):
+        summary["recipe"] = f"{config.recipe}, which trains {own:,} parameters of its own"
+    return summary
+
+
+def _rebuild_start(plan: RunPlan, digest: str | None) -> BuiltModel:
+    """Without a `digest` the run started from random weights, which its seed gives again."""
+    config = plan.config
+    earlier = plan.checkpoint.facts.config.get("pretrained") if plan.checkpoint else None
+    likeliest = plan.start.weights or config.pretrained or earlier
+    for weights in dict.fromkeys([likeliest, plan.start.origin or likeliest]):
+        built = build_start(config.model_copy(update={"pretrained": weights}), config.cache_dir)
+        if digest in (None, digest_of(built.model)):
+            return built
+    raise InputError(
+        f"{likeliest or config.model} no longer has the weights that {plan.folder.path} started from, "
+        "and the run still needs them. Put them back, or give a new --name."
+    )
+
+
+def _open_blender(plan: RunPlan, built: BuiltModel) -> Blender | None:
+    if (alpha := plan.config.alpha) is not None and plan.recipe.own_model:
+        raise InputError(f"--alpha does not apply to --recipe {plan.config.recipe}, which builds a model. Remove it.")
+    if alpha is None or alpha == 1:
+        return None
+    if (start := built.start()).weights is None:
+        raise InputError("The run starts from random weights, so --alpha has nothing to blend with. Remove it.")
+    return Blender(start.model, alpha)

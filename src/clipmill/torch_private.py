@@ -1,0 +1,46 @@
+"""Every use of torch's private API. Check these when the bound on its version moves."""
+
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.process import BaseProcess
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+foreach_copy = torch._foreach_copy_
+foreach_lerp = torch._foreach_lerp_
+FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention
+CPU_FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
+class AdamW(torch.optim.AdamW):
+    """Gives its kernel the rank's own shards. DTensor would derive all their layouts again for every new rate."""
+
+    def _init_group(self, group: dict[str, object], *lists: list[Tensor]) -> bool:
+        has_complex = super()._init_group(group, *lists)
+        for tensors in lists:
+            tensors[:] = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+        return has_complex
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call this once the pass has done its own work."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def mark_rows_dynamic(tensor: Tensor | None) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def allow_compiled_variants(count: int) -> None:
+    torch._dynamo.config.recompile_limit = max(count, torch._dynamo.config.recompile_limit)
+
+
+def loader_workers(iterator: Iterator[object]) -> Sequence[BaseProcess]:
+    """The processes behind a `DataLoader`'s iterator."""
+    return getattr(iterator, "_workers", ())
+
+
+def shut_down_loader(iterator: Iterator[object]) -> None:
+    iterator._shutdown_workers()  # type: ignore[attr-defined]
