@@ -81,3 +81,45 @@ def test_sums_counts_and_joint_loss_match_one_dense_pass(has_joint_loss, ranks, 
         torch.testing.assert_close(loss, expected.detach(), rtol=1e-12, atol=0)
         torch.testing.assert_close(gradients, [p.grad for p in toy.parameters()][:4], rtol=1e-12, atol=1e-15)
         assert calls == (2 * micro_batches - 1 if has_joint_loss else micro_batches)
+
+
+class Ragged(Objective):
+    """Its features have a row for each real token, a row for each sample, and ids that float32 cannot tell apart."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Linear(4, 4).double()
+
+    def forward(self, batch):
+        hidden = self.body(batch["inputs"]).tanh()
+        ids = 2**24 + (batch["inputs"][:, 0] > 0).long()
+        return Outputs({"tokens": hidden[batch["real"]], "samples": hidden, "ids": ids, "real": batch["real"]}, {})
+
+    def joint_loss(self, features, rows):
+        assert (features["ids"].dtype, features["real"].dtype) == (torch.int64, torch.bool)
+        own, samples = slice(rows.start, rows.stop), features["samples"]
+        is_same = features["ids"][own, None] == features["ids"]
+        weighted = (features["tokens"] * torch.arange(len(features["tokens"]))).sum()  # so that their order counts
+        return ((samples[own] @ samples.T) * is_same).sum() * weighted
+
+
+def ragged_by_engine(micro_batches):
+    with join_world("cpu") as world:
+        objective, split = Ragged(), BatchSplit(BATCH, world.size, micro_batches)
+        grad_cache = GradCache(objective, world, split, torch.float32, seed=0)
+        batches = [rows_of(rows) for rows in split.micro_rows(world.rank)]
+        if world.is_distributed:
+            wrap_in_ddp(grad_cache, world, batches, 0, static_graph=False)
+        return grad_cache(batches, 0), [p.grad for p in objective.parameters()]
+
+
+@pytest.mark.parametrize(("ranks", "micro_batches"), [(1, 4), (2, 2), (4, 1)])
+def test_features_may_be_large_integers_or_have_any_number_of_rows(ranks, micro_batches):
+    """The first three samples have no token, so a micro-batch or a whole rank has no row of that feature."""
+    objective = Ragged()
+    expected = objective.joint_loss(objective(rows_of(range(BATCH))).features, range(BATCH))
+    expected.backward()
+    for loss, gradients in on_ranks(ranks, ragged_by_engine, micro_batches):
+        torch.testing.assert_close(loss, expected.detach(), rtol=1e-12, atol=0)
+        torch.testing.assert_close(gradients, [p.grad for p in objective.parameters()], rtol=1e-11, atol=1e-13)

@@ -30,7 +30,7 @@ class Distillation(Objective):
     def prepare(self, batch: Batch) -> Batch:
         [teacher] = self._teacher
         inputs = {name.removeprefix(_TEACHER): tensor for name, tensor in batch.items() if name.startswith(_TEACHER)}
-        if teacher.model.logit_scale.device != (device := inputs["images"].device):
+        if teacher.model.logit_scale.device != (device := next(iter(inputs.values())).device):
             teacher.to(device)
         features = teacher.features(inputs)
         features["scale"] = teacher.model.logit_scale.exp().expand(len(features["images"]))
