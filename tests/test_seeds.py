@@ -23,4 +23,5 @@ def test_permute_needs_no_table_for_billions():
 def test_every_place_is_equally_likely_in_a_small_set():
     keys = np.array([derive_seed(number) for number in range(14_000)], np.uint64)
     counts = np.bincount(permute(np.zeros_like(keys), 7, keys).astype(int))
-    assert counts.min() > 1850 and counts.max() < 2150
+    assert counts.min() > 1850
+    assert counts.max() < 2150

@@ -28,7 +28,7 @@ def s3_server(kind: str, folder: Path) -> Iterator[str]:
 
     def is_ready() -> bool:
         try:
-            return requests.get(endpoint + "/minio/health/cluster" * (kind == "minio"), timeout=30).ok
+            return requests.get(endpoint + ("/minio/health/cluster" if kind == "minio" else ""), timeout=30).ok
         except requests.ConnectionError:
             return False
 

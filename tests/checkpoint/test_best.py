@@ -65,7 +65,8 @@ def test_each_task_has_its_cadence_and_a_loss_is_no_percentage(runs, logged):
     assert list(runs.series(key="eval/top1")) == [0, 2, 4, 6, 7]
     assert list(runs.series(key="eval/val_loss")) == [0, 3, 6, 7]
     assert "evaluation at step 7:  top1 60.0%  val_loss 0.6" in logged
-    assert not (runs.checkpoints() / "best.pt").exists() and runs.latest()["run"]["start_digest"] is None
+    assert not (runs.checkpoints() / "best.pt").exists()
+    assert runs.latest()["run"]["start_digest"] is None
 
 
 def test_the_best_outlives_pruning_stops_and_a_launch_without_the_flag(runs):

@@ -71,7 +71,7 @@ def test_it_leaves_out_a_skipped_step_and_moves_between_fsdp_and_ddp(runs, class
 def test_it_copies_no_frozen_weights_and_reads_nothing_from_the_device():
     model = nn.Linear(3, 2, device="meta")
     model.bias.requires_grad_(False)
-    average = EMA(model, DECAY, torch.device("meta"))
+    average = EMA(dict(model.named_parameters()), DECAY, torch.device("meta"))
     average.update(torch.zeros((), dtype=torch.bool, device="meta"))
     assert list(average.weights) == ["weight"]
 

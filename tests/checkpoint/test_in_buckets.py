@@ -28,9 +28,11 @@ def test_a_run_in_a_bucket_resumes_with_the_same_bits_and_is_pruned(runs, bucket
         f"{result.folder}/checkpoints/step_8.pt",
     )
     assert bucket.keys("run/checkpoints/") == ["epoch_latest.pt", "step_7.pt", "step_8.pt"]
-    assert len(bucket.keys("run/tensorboard/")) == 2 and not bucket.keys("run/.lock")
+    assert len(bucket.keys("run/tensorboard/")) == 2
+    assert not bucket.keys("run/.lock")
     log = (runs.download(bucket) / "out.log").read_text()
-    assert "Stopped (--stop-after-step) at step 3" in log and "Finished at step 8" in log
+    assert "Stopped (--stop-after-step) at step 3" in log
+    assert "Finished at step 8" in log
     runs.train("unbroken")
     runs.assert_same_bits("run", "unbroken")
 
@@ -80,7 +82,8 @@ def test_a_failed_listing_is_an_error_and_never_a_fresh_start(runs, bucket, monk
         monkeypatch.setenv("CLIPMILL_RETRY_SECONDS", "0")
         with pytest.raises(ClipmillError, match=r"Cannot list s3://|checkpoints/ has failed"):
             runs.train(**{flag: bucket.url})
-    assert contents_of(bucket) == {"run/metrics.jsonl": b'{"step": 1}\n'} and not runs.lines()
+    assert contents_of(bucket) == {"run/metrics.jsonl": b'{"step": 1}\n'}
+    assert not runs.lines()
 
 
 @pytest.mark.slow
@@ -113,10 +116,12 @@ def test_a_mirrored_run_continues_from_its_mirror(runs, bucket, tmp_path, local)
     with pytest.raises(InputError, match="--seed was 0"):
         runs.train(seed=1, **options)
     assert runs.train(stop_after_step=3, **options).step == 5
-    assert contents_of(bucket, "run/checkpoints/") == before and newest.read_bytes() == before["step_5.pt"]
+    assert contents_of(bucket, "run/checkpoints/") == before
+    assert newest.read_bytes() == before["step_5.pt"]
 
     runs.train(**options)
-    assert runs.lines()[:5] == lines and runs.saved_steps() == [7, 8]
+    assert runs.lines()[:5] == lines
+    assert runs.saved_steps() == [7, 8]
     assert bucket.keys("run/checkpoints/") == ["epoch_latest.pt", "step_7.pt", "step_8.pt"]
     assert all((folder / key).read_bytes() == data for key, data in contents_of(bucket, "run/").items())
     runs.train("unbroken")

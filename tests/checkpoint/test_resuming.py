@@ -18,7 +18,9 @@ def test_the_same_command_continues_and_then_says_that_it_is_finished(runs, logg
     assert runs.train(stop_after_step=0).checkpoint is None
     assert [runs.train(stop_after_step=step).step for step in (3, 3, 2, 99)] == [3, 3, 3, 8]
     before = runs.lines()
-    assert runs.train().finished and "is finished" in logged[-1] and runs.lines() == before
+    assert runs.train().finished
+    assert "is finished" in logged[-1]
+    assert runs.lines() == before
     runs.train("unbroken")
     runs.assert_same_bits("run", "unbroken")
 
@@ -31,7 +33,8 @@ def test_a_damaged_newest_checkpoint_is_set_aside_and_the_log_says_why(runs):
     runs.train(save_every_steps=2)
     runs.assert_same_bits("run", "unbroken")
     log = (runs.output_dir / "run" / "out.log").read_text()
-    assert "step_8.pt is damaged (its checksum does not match)" in log and "step_6.pt is damaged (it is cut" in log
+    assert "step_8.pt is damaged (its checksum does not match)" in log
+    assert "step_6.pt is damaged (it is cut" in log
     assert (runs.checkpoints() / "step_8.pt.set-aside-1").exists()
 
 
@@ -62,7 +65,8 @@ def test_a_run_never_starts_again_in_silence(runs):
 )
 def test_what_is_saved_and_kept(runs, options, kept):
     runs.train(max_steps=20, **options)
-    assert runs.saved_steps() == kept and runs.latest()["step"] == 20
+    assert runs.saved_steps() == kept
+    assert runs.latest()["step"] == 20
 
 
 def test_another_run_is_refused_with_the_difference(runs, tmp_path, shards):
@@ -81,7 +85,8 @@ def test_another_run_is_refused_with_the_difference(runs, tmp_path, shards):
     ]:
         with pytest.raises(InputError, match=difference):
             runs.train(**options)
-    assert (runs.output_dir / "run" / "config.yaml").read_text() == config and runs.saved_steps() == [2]
+    assert (runs.output_dir / "run" / "config.yaml").read_text() == config
+    assert runs.saved_steps() == [2]
 
 
 def test_moved_data_resumes_and_a_changed_schedule_is_reported(runs, tmp_path, shards, logged):
@@ -123,7 +128,8 @@ def test_nothing_resets_a_run_or_passes_for_a_new_one(runs, logged):
         runs.train(resume=runs.checkpoints() / "averaged.pt")
     with pytest.raises(InputError, match=r"(?s)no steps left.*--lr was"):
         runs.train(lr=1)
-    assert runs.saved_steps() == [8] and len(runs.series()) == 8
+    assert runs.saved_steps() == [8]
+    assert len(runs.series()) == 8
     first = runs.train(None, max_steps=1).folder
     runs.train(None, max_steps=2)
     assert any("start a new run" in line and first.name in line for line in logged)

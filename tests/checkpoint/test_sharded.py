@@ -65,7 +65,8 @@ def test_a_run_killed_in_a_step_and_in_a_save_ends_with_the_same_bits(runs, tmp_
     runs.finish("unbroken", **options)
     for fault, step, saved in ((sabotage.die_in_step, 4, [2]), (sabotage.die_while_saving, 6, [2, 4])):
         assert -signal.SIGKILL in runs.start(before=partial(fault, step), **options).wait()
-        assert runs.saved_steps() == saved and runs.latest()["step"] == saved[-1]
+        assert runs.saved_steps() == saved
+        assert runs.latest()["step"] == saved[-1]
     assert list(runs.checkpoints().glob(".step_6.pt.*"))
     assert "Warning" not in runs.finish(**options).stderr
     runs.assert_same_bits("run", "unbroken")

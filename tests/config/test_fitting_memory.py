@@ -19,8 +19,11 @@ def plan(cli, shards, tmp_path):
 def test_any_number_of_gpus_gets_a_split_that_fits(plan):
     roomy, one, cramped = plan("small", 8, 80), plan("small", 1, 40), plan("xlarge", 512, 12)
     assert (roomy["micro_batches"], roomy["grad_checkpointing"]) == (1, False)
-    assert one["micro_batches"] > 1 and not one["grad_checkpointing"] and 25 < one["estimated_memory_gib"] < 40
-    assert cramped["grad_checkpointing"] and cramped["estimated_memory_gib"] < 12
+    assert one["micro_batches"] > 1
+    assert not one["grad_checkpointing"]
+    assert 25 < one["estimated_memory_gib"] < 40
+    assert cramped["grad_checkpointing"]
+    assert cramped["estimated_memory_gib"] < 12
 
 
 def test_what_the_user_sets_stands(plan, logged):

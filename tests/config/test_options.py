@@ -33,7 +33,8 @@ def refusal(capsys):
     def message(*words):
         assert main(list(map(str, words))) == 2
         output = capsys.readouterr()
-        assert not output.out and len(output.err.splitlines()) <= 3
+        assert not output.out
+        assert len(output.err.splitlines()) <= 3
         return output.err
 
     return message
@@ -124,7 +125,8 @@ def test_mistakes_get_a_short_message(refusal, words, expected):
 def test_mistakes_in_a_file_name_it(tmp_path, refusal, text, expected):
     (tmp_path / "bad.yaml").write_text(text)
     message = refusal("train", "--config", tmp_path / "bad.yaml")
-    assert expected in message and "bad.yaml" in message
+    assert expected in message
+    assert "bad.yaml" in message
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -45,10 +45,13 @@ def test_the_presets_are_datacomps():
 def test_a_preset_reaches_the_plan_whole_and_small_data_is_only_a_warning(plan, logged):
     found = plan("--scale", "xlarge", "--world-size", 1024)
     assert (found["lr"], found["beta2"], found["warmup"], found["loss"]) == (1e-3, 0.95, 10000, "clip")
-    assert found["total_steps"] == 142_045 and found["rank_batch_sizes"] == [88] * 1024
-    assert found["run_folder"].endswith("/xlarge_scale") and any("small for --scale xlarge" in line for line in logged)
+    assert found["total_steps"] == 142_045
+    assert found["rank_batch_sizes"] == [88] * 1024
+    assert found["run_folder"].endswith("/xlarge_scale")
+    assert any("small for --scale xlarge" in line for line in logged)
     found = plan("--scale", "small", "--world-size", 6, "--siglip")
-    assert found["rank_batch_sizes"] == [683] * 4 + [682] * 2 and (found["total_steps"], found["loss"]) == (
+    assert found["rank_batch_sizes"] == [683] * 4 + [682] * 2
+    assert (found["total_steps"], found["loss"]) == (
         3125,
         "siglip",
     )
@@ -79,14 +82,16 @@ def test_convnext_gets_its_settings_unless_they_are_given(options):
 
 def test_both_loggers_stay_on_and_a_url_keeps_its_slashes(options):
     found = options("--scale", "debug", "--report_to_wandb", "--report_to_tb", "--train_data", "here::s3://a b/c")
-    assert found["report_to"] == ["tensorboard", "wandb"] and found["train_data"].endswith("/here::s3://a b/c")
+    assert found["report_to"] == ["tensorboard", "wandb"]
+    assert found["train_data"].endswith("/here::s3://a b/c")
 
 
 @pytest.mark.parametrize("flag", ["--data_dir", "--train_data"])
 def test_weights_apply_to_either_spelling_of_the_data(plan, shards, tmp_path, flag):
     data = flag, f"{shards}::{pair_shards(tmp_path / 'more', 20, first=200)}", "--data_weights", "1::5"
     found = plan("--scale", "laptop", "--total-samples", 1280, data=data)
-    assert found["source_shares"] == [0.5, 0.5] and found["source_passes"] == [6.4, 32]
+    assert found["source_shares"] == [0.5, 0.5]
+    assert found["source_passes"] == [6.4, 32]
 
 
 def test_a_datacomp_command_line_trains(cli, model, shards, tmp_path):

@@ -183,7 +183,8 @@ def test_a_fitted_step_stays_within_its_estimate(runs, model, gib, recompute):
     options = {"model": model, "global_batch_size": 512, "precision": "amp_bf16", "fast_towers": False}
     [(peak, estimate, split)] = on_ranks(None, peak_and_estimate, runs.options | options | {"device_memory": gib})
     print(f"{model}: {peak / 2**30:.1f} GiB used, {estimate / 2**30:.1f} estimated, {split}")
-    assert split.micro_batches > 1 and split.recompute == recompute
+    assert split.micro_batches > 1
+    assert split.recompute == recompute
     assert 0.6 * estimate < peak < estimate < gib * 2**30
 
 

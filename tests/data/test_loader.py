@@ -61,7 +61,8 @@ def test_memory_and_open_files_level_off_over_hundreds_of_passes(runs, tmp_path)
                     usage[step] = tracemalloc.get_traced_memory()[0], len(os.listdir("/proc/self/fd"))
     finally:
         tracemalloc.stop()
-    assert usage[299][0] - usage[100][0] < 200_000 and usage[299][1] <= usage[100][1]
+    assert usage[299][0] - usage[100][0] < 200_000
+    assert usage[299][1] <= usage[100][1]
 
 
 def test_leaving_early_leaves_no_worker(runs):

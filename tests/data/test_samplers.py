@@ -76,4 +76,5 @@ def test_a_substitute_comes_from_the_same_source():
 
 def test_the_last_step_of_the_largest_pool_needs_no_earlier_one():
     refs = ShuffleSampler(12_800_000_000, 90_112, 32, 0).refs(142_044, range(90_024, 90_112))
-    assert len({ref.record for ref in refs}) == 88 and max(ref.record for ref in refs) < 12_800_000_000
+    assert len({ref.record for ref in refs}) == 88
+    assert max(ref.record for ref in refs) < 12_800_000_000

@@ -43,7 +43,8 @@ def test_torchrun_saves_on_sigterm_and_another_launch_finishes(runs):
         assert "Stopped (" in agent.communicate(timeout=60)[1]
     [step] = runs.saved_steps()
     output = runs.finish(ranks=2, max_steps=step + 3, json=True).stdout
-    assert json.loads(output)["finished"] and list(runs.series()) == list(range(1, step + 4))
+    assert json.loads(output)["finished"]
+    assert list(runs.series()) == list(range(1, step + 4))
 
 
 def test_a_dry_run_prints_the_plan_and_makes_no_run(runs, capsys):
@@ -52,7 +53,8 @@ def test_a_dry_run_prints_the_plan_and_makes_no_run(runs, capsys):
     plan = json.loads(capsys.readouterr().out)
     expected = {"loss": "siglip", "lr": 1e-3, "warmup": 2, "global_batch_size": 13, "rank_batch_sizes": [5, 4, 4]}
     expected |= {"micro_batches": 3, "total_steps": 19, "samples": 100, "shards": 4, "model": runs.options["model"]}
-    assert {key: plan[key] for key in expected} == expected and "beta2" in plan
+    assert {key: plan[key] for key in expected} == expected
+    assert "beta2" in plan
     assert main(runs.words(dry_run=True, world_size=2, global_batch_size=None, batch_size=5, accum_freq=3)) == 0
     assert "30 over 2 rank(s): 15 each, in 3 micro-batch(es) of up to 5" in capsys.readouterr().out
     assert not runs.output_dir.exists()
@@ -61,7 +63,9 @@ def test_a_dry_run_prints_the_plan_and_makes_no_run(runs, capsys):
 def test_the_run_folder_and_its_config_repeat_the_run(runs):
     job = runs.finish(log_every_n_steps=3, report_to="tensorboard,wandb", aug_cfg="scale=(0.5,1)")
     folder = runs.output_dir / "run"
-    assert job.stdout == f"{folder}\n" and "text tower   fast" in job.stderr and "\x1b" not in job.stderr
+    assert job.stdout == f"{folder}\n"
+    assert "text tower   fast" in job.stderr
+    assert "\x1b" not in job.stderr
     assert list(runs.series(key="samples_seen").items()) == [(3, 36), (6, 72), (8, 96)]
     assert all(runs.lines()[0][key] > 0 for key in ("loss", "lr", "grad_norm", "samples_per_second", "data_wait"))
     events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("train/loss")

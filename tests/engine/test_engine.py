@@ -16,7 +16,7 @@ from clipmill.engine.optimizers import decay_groups
 from clipmill.engine.update import Update
 from clipmill.errors import InputError
 from clipmill.models.factory import build_model
-from clipmill.options.common import ModelOptions
+from clipmill.options.common import ExecutionOptions, ModelOptions
 from clipmill.towers.dual_encoder import Towers
 from tests.support.gradients import assembled, first_batches
 from tests.support.samples import TINY_CONVNEXT, TINY_RESNET, TINY_TEXT, TINY_VIT, tiny_model
@@ -64,7 +64,8 @@ def test_the_loss_scale_moves_as_grad_scalers_does():
         scaler.step(optimizer)
         scaler.update()
         guard.record(torch.tensor(1.0), gradient[0])
-        assert guard.loss_scale == scaler.get_scale() and guard.skipped_in_a_row == 0
+        assert guard.loss_scale == scaler.get_scale()
+        assert guard.skipped_in_a_row == 0
     assert guard.skipped_steps == 3
 
 
@@ -106,10 +107,10 @@ def test_compilation_settles_on_the_lengths_of_web_captions(tmp_path):
     towers, rows = Towers(built.model, built.preprocess, built.tokenizer, fast=True), set()
     torch._dynamo.reset()
     torch.manual_seed(0)
-    towers.compile_blocks(backend="eager")
+    towers.text.compile_blocks(ExecutionOptions(torchcompile_backend="eager"))
     for step in range(40):
         lengths = (torch.randn(64, 1) * 0.6 + 2.7).exp().clamp(3, 77)  # a mean of 18, and a long tail
-        batch = towers.arrange_text(torch.randint(1, 999, (64, 77)).cumsum(1) // 2 * (torch.arange(77) < lengths))
+        batch = towers.text.collate(torch.randint(1, 999, (64, 77)).cumsum(1) // 2 * (torch.arange(77) < lengths))
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             towers.encode_text(batch).sum().backward()
         rows.add(len(batch["tokens"]))

@@ -31,7 +31,9 @@ def test_singular_values_end_near_one_and_a_zero_stays_zero():
         torch.randn(2, 48, 16, generator=torch.Generator().manual_seed(0)) * torch.tensor([1e-6, 0])[:, None, None]
     )
     values, zeros = torch.linalg.svdvals(orthogonalised(matrices))
-    assert values.min() > 0.6 and values.max() < 1.25 and not zeros.any()
+    assert values.min() > 0.6
+    assert values.max() < 1.25
+    assert not zeros.any()
 
 
 @pytest.mark.slow

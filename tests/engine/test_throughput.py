@@ -29,7 +29,8 @@ def test_a_slow_loader_shows_in_the_shares_and_is_named_once(runs, monkeypatch, 
     monkeypatch.setattr(throughput, "_STARVED_SECONDS", 0.3)
     runs.train(max_steps=6, save_every_steps=2)
     lines = shares(runs)
-    assert max(line["data"] for line in lines) > 0.5 and lines[2]["saving"] > lines[1]["saving"]
+    assert max(line["data"] for line in lines) > 0.5
+    assert lines[2]["saving"] > lines[1]["saving"]
     assert sum("Raise --workers (now 0" in line for line in logged) == 1
     assert any("FLOP/s" in line and " data " in line for line in logged)
 

@@ -68,9 +68,11 @@ def test_the_figures_are_those_of_a_plain_computation_on_any_number_of_ranks(fil
     words += ["--val-class-embeddings", tmp_path / "classes.npy", "--batch-size", 2]
     [line] = cli(*words)
     assert line["metrics"] == pytest.approx(expected | {"main_metric": expected["box_things_top1"]})
-    assert len(expected) == 12 and len(set(expected.values())) > 4
+    assert len(expected) == 12
+    assert len(set(expected.values())) > 4
     job = Job(command, words, ranks=2)
-    assert not any(job.wait()) and json.loads(job.stdout) == line
+    assert not any(job.wait())
+    assert json.loads(job.stdout) == line
 
 
 def test_an_oracle_scores_fully_and_repeating_a_class_changes_nothing():

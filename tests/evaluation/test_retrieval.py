@@ -10,8 +10,7 @@ import torch.nn.functional as F
 import clipmill
 from clipmill.distributed import World
 from clipmill.evaluation import retrieval
-from clipmill.evaluation.retrieval import recalls
-from clipmill.report.gallery import Gallery
+from clipmill.evaluation.retrieval import Embeddings, recalls
 from tests.support.processes import Job
 from tests.support.runs import command
 from tests.support.samples import WORDS, encode, picture, tar_bytes, write_tar
@@ -99,19 +98,20 @@ def test_a_run_logs_its_own_loss_and_trains_the_same(runs, forms, siglip):
     expected = dense(folder, siglip=siglip)
     for name in ("loss", "text_retrieval_recall@5"):
         series = runs.series(key=f"eval/val_{name}")
-        assert list(series) == [0, 4, 8] and series[8] == pytest.approx(expected[name], 1e-5)
+        assert list(series) == [0, 4, 8]
+        assert series[8] == pytest.approx(expected[name], 1e-5)
 
 
 @pytest.mark.parametrize(("value", "recall"), [(0.5, 5 / 100), (torch.nan, 0)])
 def test_a_collapsed_model_scores_no_better_than_chance(value, recall):
     features, numbers = torch.full((100, 4), value), torch.arange(100)
-    scores = recalls(Gallery(features, features, numbers, numbers), World(torch.device("cpu")))
+    scores = recalls(Embeddings(features, features, numbers, numbers), World(torch.device("cpu")))
     assert scores["image_retrieval_recall@5"] == scores["text_retrieval_recall@5"] == recall
 
 
 def test_memory_is_not_quadratic():
     features, numbers = F.normalize(torch.randn(6000, 4)), torch.arange(6000)
-    gallery, world = Gallery(features, features, numbers, numbers), World(torch.device("cpu"))
+    gallery, world = Embeddings(features, features, numbers, numbers), World(torch.device("cpu"))
     with LargestTensor() as largest:
         recalls(gallery, world)
         for bias in (None, torch.tensor(-10.0)):

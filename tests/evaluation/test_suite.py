@@ -133,7 +133,8 @@ def test_the_suite_equals_scikit_learn_and_names_what_it_cannot_score(run, suite
     assert f"Average  {mean:.2%} (over 8 task(s), not DataComp's 38" in job.stdout
     assert "2 of 11 tasks could not be scored" in job.stderr
     not_scored = json.loads((tmp_path / "eval_summary.json").read_text())["not_scored"]
-    assert "wds_mnist_test" in not_scored["mnist"] and "plain number" in not_scored["wilds/camelyon17"]
+    assert "wds_mnist_test" in not_scored["mnist"]
+    assert "plain number" in not_scored["wilds/camelyon17"]
 
 
 def test_finished_tasks_are_skipped_only_for_the_same_weights(runs, suite, cli, tmp_path, logged):
@@ -143,7 +144,8 @@ def test_finished_tasks_are_skipped_only_for_the_same_weights(runs, suite, cli, 
     words = ["eval", "--train_output_dir", folder, "--data_dir", data.parent, "--tasklist", suite / "pets.yml", *QUIET]
     first = cli(*words, "--json")
     moved = data.rename(tmp_path / "moved")
-    assert cli(*words, "--json") == first and first[0]["dataset"] == "Pets"
+    assert cli(*words, "--json") == first
+    assert first[0]["dataset"] == "Pets"
 
     runs.train()
     assert "1 of 1 tasks could not be scored" in cli(*words, fails=2)
@@ -166,7 +168,8 @@ def test_a_sweep_goes_from_the_starting_weights_to_the_trained_ones(run, runs, s
     tuned = runs.train(pretrained=run / "checkpoints" / "epoch_latest.pt", seed=1).folder
     words = ["--data", shards, "--val-num-samples", 20, "--json", *QUIET]
     lines = cli("eval", tuned, *words, "--alpha", 0, 0.5, 1)
-    assert [line["alpha"] for line in lines] == [0, 0.5, 1] and len({line["metrics"]["loss"] for line in lines}) == 3
+    assert [line["alpha"] for line in lines] == [0, 0.5, 1]
+    assert len({line["metrics"]["loss"] for line in lines}) == 3
     assert [line["metrics"] for line in lines[::2]] == [
         cli("eval", each, *words)[0]["metrics"] for each in (run, tuned)
     ]
@@ -203,7 +206,8 @@ def test_the_averages_are_complete_only_over_datacomps_tasks():
     assert [(mean.tasks, mean.is_complete) for mean in means] == [(n, True) for n in (1, 6, 13, 3, 38)]
     assert means[-1].score == pytest.approx(18.5 / 40)
     swapped = averages(scores | {DATACOMP[1]: None, Entry("mine", "Mine"): 1.0})[-1]
-    assert swapped.tasks == 38 and not swapped.is_complete
+    assert swapped.tasks == 38
+    assert not swapped.is_complete
 
 
 @pytest.mark.parametrize(

@@ -61,8 +61,10 @@ def test_damaged_and_stray_files_are_named_and_left_out(run, classes, tmp_path, 
     words = ["eval", str(run / "checkpoints" / "epoch_latest.pt"), "--data", str(copy), "--workers", "0", "--json"]
     assert main([*words, "--device", "cpu", "--template", *TEMPLATES]) == 0
     assert json.loads(capsys.readouterr().out)["metrics"] == dense_metrics(run, classes)
-    assert "1 file(s)" in logged[0] and "bear/notes.txt" in logged[0]
-    assert "1 of 24 images are left out" in logged[-1] and "bear/broken.JPG" in logged[-1]
+    assert "1 file(s)" in logged[0]
+    assert "bear/notes.txt" in logged[0]
+    assert "1 of 24 images are left out" in logged[-1]
+    assert "bear/broken.JPG" in logged[-1]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,8 @@ def imagenet_folders(root, names):
 
 def imagenet_names(path):
     data = imagenet.open_imagenet(str(path), TrainConfig(), Alone()).data
-    assert data.templates[0] == "a bad photo of a {c}." and len(data.templates) == 80
+    assert data.templates[0] == "a bad photo of a {c}."
+    assert len(data.templates) == 80
     return [data.class_names[data.label_of(record)] for record in data.source.read(range(len(data.source)))]
 
 
@@ -114,7 +117,9 @@ def test_imagenet_classes_go_by_their_names_and_not_their_order(tmp_path, logged
     assert imagenet_names(wnids) == ["goldfish", "Golden Retriever", "toilet paper"]
     numbered = imagenet_folders(tmp_path / "v2" / "matched-frequency", ["1", "207", "3", "999"])
     assert imagenet_names(tmp_path / "v2") == ["goldfish", "Golden Retriever", "tiger shark", "toilet paper"]
-    assert len(logged) == 2 and "3 of ImageNet's 1,000" in logged[0] and numbered not in logged[0]
+    assert len(logged) == 2
+    assert "3 of ImageNet's 1,000" in logged[0]
+    assert numbered not in logged[0]
 
     names = ["another word for tench", *open_clip.IMAGENET_CLASSNAMES[1:]]
     write_classification_set(tmp_path / "wds", [("a", {"png": encode(picture(0)), "cls": b"0"})], names, ["{c}"])

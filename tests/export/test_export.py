@@ -106,12 +106,14 @@ def test_the_card_has_the_runs_settings_and_scores_and_none_of_its_places(runs, 
     settings = yaml.safe_load(card.split("````yaml")[1].split("````")[0])
     assert (settings["wd"], settings["global_batch_size"], settings["description"]) == (0.05, 12, "```\n<b>mine")
     assert f"zeroshot_top1: {round(runs.series(key='eval/zeroshot_top1')[8], 5)}" in card
-    assert "samples_seen: 96" in card and str(tmp_path.parent) not in card
+    assert "samples_seen: 96" in card
+    assert str(tmp_path.parent) not in card
 
 
 def test_exporting_without_transformers_names_the_extra_and_writes_nothing(runs, cli, tmp_path, monkeypatch):
     folder = runs.train(max_steps=1).folder
     monkeypatch.setitem(sys.modules, "transformers", None)
     message = cli("export", folder, "--format", "transformers", "-o", tmp_path / "out", fails=2)
-    assert "the transformers package is missing" in message and "[transformers] extra" in message
+    assert "the transformers package is missing" in message
+    assert "[transformers] extra" in message
     assert not (tmp_path / "out").exists()

@@ -26,13 +26,15 @@ def test_repeated_nans_stop_the_run_and_leave_the_good_checkpoints(runs, max_ste
     options = {"max_steps": max_steps, "save_every_steps": 2, "keep_checkpoints": 2}
     job = runs.start(ranks=2, before=partial(sabotage.poison, range(5, 99), rank=1), **options)
     assert job.wait() == [1, 1]
-    assert f"not finite in the last {in_a_row} step(s)" in job.stderr and "Traceback" not in job.stderr
+    assert f"not finite in the last {in_a_row} step(s)" in job.stderr
+    assert "Traceback" not in job.stderr
     assert runs.saved_steps() == [2, 4]
 
 
 def test_non_finite_weights_are_never_saved(runs):
     job = runs.start(before=sabotage.corrupt_weights, max_steps=1)
-    assert job.wait() == [1] and "not finite, and were not saved" in job.stderr
+    assert job.wait() == [1]
+    assert "not finite, and were not saved" in job.stderr
     assert runs.saved_steps() == []
 
 
@@ -40,7 +42,8 @@ def test_a_save_that_does_not_fit_loses_no_checkpoint(runs):
     runs.train(stop_after_step=3, keep_checkpoints=1)
     job = runs.start(ranks=2, before=sabotage.limit_file_size, keep_checkpoints=1)
     assert job.wait() == [1, 1]
-    assert "step_8.pt: File too large" in job.stderr and "Traceback" not in job.stderr
+    assert "step_8.pt: File too large" in job.stderr
+    assert "Traceback" not in job.stderr
     assert sorted(path.name for path in runs.checkpoints().iterdir()) == ["epoch_latest.pt", "step_3.pt"]
     assert runs.train().finished
 
@@ -49,7 +52,8 @@ def test_damaged_samples_are_logged_by_key_and_too_many_stop_the_run_after_a_sav
     data = pair_shards(tmp_path / "data", 40, replace={n: {"jpg": b"<html>", "txt": b"x"} for n in range(0, 40, 4)})
     with pytest.raises(InputError, match=r"over --max-damaged-fraction 0\.05"):
         runs.train(train_data=data, max_steps=20)
-    assert runs.saved_steps() == [max(runs.series())] and runs.saved_steps()[0] < 10
+    assert runs.saved_steps() == [max(runs.series())]
+    assert runs.saved_steps()[0] < 10
     assert runs.train(train_data=data, max_steps=20, max_damaged_fraction=0.3).finished
     keys = [line["key"] for line in runs.lines(file="damaged.jsonl")]
     assert sorted(keys) == sorted([f"{n:05}" for n in range(0, 40, 4)] * 6)
@@ -61,12 +65,15 @@ def test_fewer_shards_than_ranks_and_empty_shards_train(runs, tmp_path):
     pair_shards(tmp_path / "data", 21, shard_size=20)
     write_tar(tmp_path / "data" / "empty.tar", [])
     job = runs.finish(ranks=4, workers=1, train_data=tmp_path / "data", max_steps=None, epochs=2.5)
-    assert list(runs.series()) == [1, 2, 3, 4] and "hold no samples" in job.stderr
+    assert list(runs.series()) == [1, 2, 3, 4]
+    assert "hold no samples" in job.stderr
 
 
 def test_a_missing_shard_stops_every_rank_before_step_one(runs, shards):
     job = runs.start(ranks=2, train_data=shards / "{00000..00004}.tar")
-    assert job.wait() == [2, 2] and "00004.tar is missing" in job.stderr and "Traceback" not in job.stderr
+    assert job.wait() == [2, 2]
+    assert "00004.tar is missing" in job.stderr
+    assert "Traceback" not in job.stderr
     assert runs.lines() == []
 
 

@@ -18,7 +18,8 @@ def assert_gone(pids):
     deadline = time.monotonic() + 10
     while any(map(is_running, pids)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert pids and not any(map(is_running, pids))
+    assert pids
+    assert not any(map(is_running, pids))
 
 
 @pytest.mark.parametrize(
@@ -37,10 +38,12 @@ def test_a_run_killed_in_a_step_and_in_a_save_ends_with_the_same_bits(runs, tmp_
     runs.finish("unbroken", **options)
 
     assert runs.start("killed", before=partial(sabotage.die_in_step, 6), **options).wait()[0] == -signal.SIGKILL
-    assert runs.saved_steps("killed") == [3] and max(runs.series("killed")) == 5
+    assert runs.saved_steps("killed") == [3]
+    assert max(runs.series("killed")) == 5
 
     assert runs.start("killed", before=partial(sabotage.die_while_saving, 9), **options).wait()[0] == -signal.SIGKILL
-    assert runs.saved_steps("killed") == [3, 6] and list(runs.checkpoints("killed").glob(".step_9.pt.*"))
+    assert runs.saved_steps("killed") == [3, 6]
+    assert list(runs.checkpoints("killed").glob(".step_9.pt.*"))
 
     runs.finish("killed", **options)
     runs.assert_same_bits("killed", "unbroken")
@@ -87,7 +90,8 @@ def test_a_signal_saves_and_exits_cleanly(runs, number, ranks):
     workers = children_of(job.processes[-1].pid)
     job.signal_group(number, rank=-1)  # one rank alone, and twice
     job.signal_group(number, rank=-1)
-    assert not any(job.wait()) and "Traceback" not in job.stderr
+    assert not any(job.wait())
+    assert "Traceback" not in job.stderr
     assert runs.saved_steps() == [max(runs.series())]
     assert_gone(workers)
 
@@ -102,8 +106,10 @@ def test_a_killed_worker_is_named_and_no_process_is_left(runs):
     job.wait_until(runs.lines)
     workers = children_of(job.processes[0].pid)
     os.kill(workers[1], signal.SIGKILL)
-    assert job.wait() == [1] and runs.saved_steps() == [max(runs.series())]
-    assert f"worker 1 (process {workers[1]}) was killed by SIGKILL" in job.stderr and "Traceback" not in job.stderr
+    assert job.wait() == [1]
+    assert runs.saved_steps() == [max(runs.series())]
+    assert f"worker 1 (process {workers[1]}) was killed by SIGKILL" in job.stderr
+    assert "Traceback" not in job.stderr
     assert_gone(workers)
 
 
@@ -120,8 +126,10 @@ def test_a_run_outlives_the_reader_of_its_log(runs):
 
 def test_a_read_error_on_one_rank_lets_all_save(runs):
     job = runs.start(ranks=2, before=partial(sabotage.fail_to_read, step=5, rank=1))
-    assert job.wait() == [1, 1] and "Traceback" not in job.stderr
-    assert runs.saved_steps() == [4] and "the disk is gone" in (runs.output_dir / "run" / "out.log").read_text()
+    assert job.wait() == [1, 1]
+    assert "Traceback" not in job.stderr
+    assert runs.saved_steps() == [4]
+    assert "the disk is gone" in (runs.output_dir / "run" / "out.log").read_text()
 
 
 def test_a_second_job_is_refused_but_a_dead_jobs_lock_blocks_nobody(runs):
@@ -140,4 +148,5 @@ def test_a_second_job_is_refused_but_a_dead_jobs_lock_blocks_nobody(runs):
 
 def test_a_time_limit_stops_all_ranks_at_one_step(runs):
     job = runs.finish(ranks=2, max_steps=10**6, max_train_minutes=0.001)
-    assert runs.saved_steps() == [max(runs.series())] and "Stopped (--max-train-minutes)" in job.stderr
+    assert runs.saved_steps() == [max(runs.series())]
+    assert "Stopped (--max-train-minutes)" in job.stderr

@@ -76,7 +76,9 @@ def test_metrics_precede_their_checkpoint_and_pruning_follows_its_successor(runs
     with uploads(note):
         runs.train(save_every_steps=4, keep_checkpoints=1, **{flag: bucket.url})
     assert [event[:2] for event in events[::2]] == [("PUT", "step_4.pt"), ("PUT", "step_8.pt"), ("DELETE", "step_4.pt")]
-    assert events[0][2] >= 4 and events[2][2] == 8 and "step_8.pt" in events[4][3]
+    assert events[0][2] >= 4
+    assert events[2][2] == 8
+    assert "step_8.pt" in events[4][3]
 
 
 @pytest.mark.parametrize("refused", ["step_4.pt", "step_4.pt/__1_0.distcp", "step_4.pt/weights.pt"])
@@ -86,8 +88,10 @@ def test_a_failed_upload_ends_every_rank_and_prunes_nothing(runs, bucket, upload
     with uploads(lambda _, name: name == refused and 403):
         job = runs.start(ranks=2, fsdp="/" in refused or None, **options)
         assert job.wait() == [1, 1]
-    assert "Cannot save s3://" in job.stderr and "step_4.pt: Access denied" in job.stderr
-    assert "Traceback" not in job.stderr and b"error: Cannot save" in bucket.get("run/out.log")
+    assert "Cannot save s3://" in job.stderr
+    assert "step_4.pt: Access denied" in job.stderr
+    assert "Traceback" not in job.stderr
+    assert b"error: Cannot save" in bucket.get("run/out.log")
     assert runs.train(stop_after_step=1, **options).step == 2
 
 
@@ -96,7 +100,8 @@ def test_a_full_disk_under_fsdp_loses_no_checkpoint(runs):
     runs.train(stop_after_step=3, keep_checkpoints=1)
     job = runs.start(ranks=2, fsdp=True, before=sabotage.limit_file_size, keep_checkpoints=1)
     assert job.wait() == [1, 1]
-    assert "step_8.pt: File too large" in job.stderr and "Traceback" not in job.stderr
+    assert "step_8.pt: File too large" in job.stderr
+    assert "Traceback" not in job.stderr
     assert sorted(path.name for path in runs.checkpoints().iterdir()) == ["epoch_latest.pt", "step_3.pt"]
 
 
@@ -109,7 +114,8 @@ def test_a_job_killed_in_its_last_upload_is_completed_by_the_next(runs, bucket, 
         job = runs.start(**options)
         assert job.wait() == [-signal.SIGKILL]
     assert bucket.get("run/checkpoints/epoch_latest.pt") == bucket.get("run/checkpoints/step_3.pt")
-    assert bucket.keys("run/.lock") and runs.train(**options).finished
+    assert bucket.keys("run/.lock")
+    assert runs.train(**options).finished
     runs.download(bucket)
     runs.train("unbroken")
     runs.assert_same_bits("run", "unbroken")
@@ -125,7 +131,8 @@ def test_a_second_job_in_a_bucket_is_refused_and_one_that_lost_its_lock_stops(ru
     while first.processes[0].is_alive():  # a renewal may cross one write
         bucket.put("run/.lock", json.dumps(usurper).encode())
         first.processes[0].join(0.5)
-    assert first.wait() == [1] and "(process 1 on elsewhere), so this one stops writing" in first.stderr
+    assert first.wait() == [1]
+    assert "(process 1 on elsewhere), so this one stops writing" in first.stderr
 
 
 def dawdle(seconds):

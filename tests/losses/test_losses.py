@@ -59,7 +59,8 @@ def test_memory_is_linear_in_the_batch(loss, scalars):
         return largest.elements, sum(saved)
 
     (largest, saved), (largest_doubled, saved_doubled) = footprint(2048), footprint(4096)
-    assert largest_doubled == largest and saved_doubled <= 2 * saved
+    assert largest_doubled == largest
+    assert saved_doubled <= 2 * saved
 
 
 @pytest.mark.parametrize(("loss", "scalars"), [(clip_loss, [14.0]), (siglip_loss, [10.0, -10.0])])

@@ -26,7 +26,8 @@ def test_the_divergence_is_from_the_teacher_over_the_rows_that_count():
 def test_zero_logits_lose_ln_2_for_each_class_of_the_federated_set(classes, fewest, size):
     labels = torch.tensor([7, 29, -1, 7, 0])
     chosen = federated_classes(labels, classes, fewest, torch.tensor(5))
-    assert chosen.sum() == size and chosen[[0, 7, 29]].all()
+    assert chosen.sum() == size
+    assert chosen[[0, 7, 29]].all()
     assert federated_loss(torch.zeros(5, classes), labels, chosen) / 4 == pytest.approx(size * math.log(2))
 
 

@@ -33,7 +33,8 @@ def test_a_local_folder_brings_its_weights_and_forced_sizes_resize_them(tmp_path
     resized = build(name, force_image_size=32, force_context_length=10)
     assert (original.weights, resized.weights) == (None, name)
     assert torch.equal(resized.model.visual.proj, original.model.visual.proj)
-    assert resized.preprocess["size"] == [32, 32] and resized.tokenizer(["a"]).shape == (1, 10)
+    assert resized.preprocess["size"] == [32, 32]
+    assert resized.tokenizer(["a"]).shape == (1, 10)
 
 
 class Payload:

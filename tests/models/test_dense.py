@@ -148,7 +148,9 @@ def test_load_offers_dense_features(tmp_path):
     loaded = clipmill.load(weighted_model(tmp_path))
     dense, image = loaded.dense(), picture(0, (60, 30))
     canvas, scale = dense.canvas(image, 41)
-    assert isinstance(dense, clipmill.DenseTower) and canvas.shape == (3, 40, 40) and scale == 40 / 60
+    assert isinstance(dense, clipmill.DenseTower)
+    assert canvas.shape == (3, 40, 40)
+    assert scale == 40 / 60
     torch.testing.assert_close(dense.canvas(picture(0, (16, 16)), 16)[0], loaded.transform(picture(0, (16, 16))))
     assert canvas[:, 20:].std((1, 2)).max() < 1e-6 < canvas[:, :20].std((1, 2)).min()
     assert dense(canvas[None]).shape == (1, 16, 10, 10)

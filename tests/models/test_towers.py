@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from clipmill.models.factory import build_model
 from clipmill.options.common import ModelOptions
 from clipmill.towers import fast_open_clip
+from clipmill.towers.adapters import StockTower
 from clipmill.towers.dual_encoder import Towers
 from clipmill.towers.text_batches import pack_captions
 from tests.support.gradients import relative_error
@@ -35,7 +36,8 @@ def test_packing_keeps_every_caption_whole_and_in_one_row(lengths):
         assert own.start // 20 == last // 20
         assert torch.equal(packed["tokens"].flatten()[own], tokens[row, :length])
         assert packed["positions"].flatten()[own].tolist() == list(range(length))
-    assert packed["tokens"].count_nonzero() == sum(lengths) and len(packed["tokens"]) <= len(lengths)
+    assert packed["tokens"].count_nonzero() == sum(lengths)
+    assert len(packed["tokens"]) <= len(lengths)
 
 
 def test_repeated_captions_share_a_pass_and_keep_their_gradients(tmp_path):
@@ -52,7 +54,8 @@ def test_packing_wastes_little_and_settles_on_a_few_shapes():
     torch.manual_seed(0)
     batches = [(torch.randn(512) * 0.6 + 2.7).exp().clamp(3, 77).long().tolist() for _ in range(30)]
     rows = [len(pack_captions(padded(lengths, 77), None)["tokens"]) for lengths in batches]
-    assert sum(map(sum, batches)) > 0.95 * 77 * sum(rows) and len(set(rows)) <= 6
+    assert sum(map(sum, batches)) > 0.95 * 77 * sum(rows)
+    assert len(set(rows)) <= 6
 
 
 @pytest.mark.parametrize(
@@ -83,7 +86,7 @@ def test_the_fast_route_is_taken_exactly_where_it_is_exact(tmp_path, vision, tex
         towers, built = towers_of(tmp_path, vision, text, fast, **settings)
         images = torch.randint(0, 256, (9, *built.preprocess["size"], 3), dtype=torch.uint8)
         tokens = built.tokenizer(["", "before <end_of_text> after", *map(caption, range(7))])
-        features = torch.cat([towers.encode_images(images), towers.encode_text(towers.arrange_text(tokens))])
+        features = torch.cat([towers.encode_images(images), towers.encode_text(towers.text.collate(tokens))])
         (features * torch.randn(features.shape)).sum().backward()
         results.append([features.detach(), *(p.grad for p in built.model.parameters() if p.grad is not None)])
     assert [name for name, route in towers.routes.items() if route != "fast"] == stock.split()
@@ -95,4 +98,6 @@ def test_the_fast_route_is_taken_exactly_where_it_is_exact(tmp_path, vision, tex
 def test_a_fast_route_that_disagrees_with_the_stock_one_steps_aside(tmp_path, monkeypatch):
     monkeypatch.setattr(fast_open_clip, "_own_caption_mask", lambda *_: None)
     towers, _ = towers_of(tmp_path)
-    assert towers.routes["image"] == "fast" and "differs" in towers.routes["text"] and towers.fast_text is None
+    assert towers.routes["image"] == "fast"
+    assert "differs" in towers.routes["text"]
+    assert isinstance(towers.text, StockTower)

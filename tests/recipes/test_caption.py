@@ -204,7 +204,10 @@ def test_a_warm_start_keeps_the_weights_and_takes_in_new_words(runs, tmp_path):
     ("options", "reason"),
     [
         ({"recipe": "contrastive", "label_smoothing": 0}, "--label-smoothing belongs to --recipe caption"),
-        ({"recipe": "supcon", "coca_caption_loss_weight": 1}, "--coca-caption-loss-weight belongs to CoCa"),
+        (
+            {"recipe": "supcon", "coca_caption_loss_weight": 1},
+            "--coca-caption-loss-weight belongs to --recipe contrastive",
+        ),
         ({"temperature": 1}, "--temperature belongs to --recipe supcon"),
         ({"lock_text": True}, "--lock-text does not apply"),
         ({"image_lr": 1}, "Use --encoder-lr"),

@@ -48,7 +48,8 @@ def test_blocks_unfreeze_in_transformers_models_alike(runs, tmp_path):
         )
         return {".".join(name.replace("encoder.layers.", "").split(".")[:2]) for name in names if "logit" not in name}
 
-    assert parts("clip", 0) == {"visual_projection.weight"} and parts("siglip", 0) == {"vision_model.head"}
+    assert parts("clip", 0) == {"visual_projection.weight"}
+    assert parts("siglip", 0) == {"vision_model.head"}
     assert parts("siglip", 2) == {f"vision_model.{part}" for part in (1, 2, "post_layernorm", "head")}
     assert "vision_model.embeddings" in parts("clip", -1)
 
@@ -109,7 +110,8 @@ def test_recomputed_blocks_get_no_backward_pass_where_they_are_frozen(runs, tmp_
     blocks, needs_gradient = parts.built.model.text_model.encoder.layer, []
     blocks[0].output.register_forward_hook(lambda _, inputs, output: needs_gradient.append(output.requires_grad))
     parts.update.grad_cache(first_batches(plan, loader, ALONE)[0], 0)
-    assert set(needs_gradient) == {False} and blocks[2].output.dense.weight.grad.any()
+    assert set(needs_gradient) == {False}
+    assert blocks[2].output.dense.weight.grad.any()
 
 
 def test_a_resumed_run_follows_its_model_to_another_folder_but_refuses_another(runs, cli, tmp_path):
@@ -171,7 +173,8 @@ def test_lora_changes_attention_and_mlp_weights_by_its_rank_and_is_stored_merged
     matrices = {
         n for n, t in start.items() if t.ndim == 2 and n.startswith("vis") and ("resblocks" in n or "layers" in n)
     }
-    assert in_blocks.keys() - {"logit_scale"} == matrices and any("in_proj" in n or "q_proj" in n for n in matrices)
+    assert in_blocks.keys() - {"logit_scale"} == matrices
+    assert any("in_proj" in n or "q_proj" in n for n in matrices)
     assert {int(torch.linalg.matrix_rank(changes[name], atol=1e-5)) for name in matrices} == {2}
     assert any("with adapters of rank 2" in line for line in logged)
 
@@ -188,7 +191,8 @@ def test_a_pretrained_model_gets_a_gentler_rate_unless_told_otherwise(runs, cli,
         return found["lr"], found["warmup"], found["loss"]
 
     siglip = tiny_transformers_model(tmp_path, "siglip")
-    assert plan() == (5e-4, 10000, "clip") and plan(model=siglip) == (1e-5, 5, "siglip")
+    assert plan() == (5e-4, 10000, "clip")
+    assert plan(model=siglip) == (1e-5, 5, "siglip")
     assert plan(model=siglip, lr=5e-4, warmup=7, no_siglip=True) == (5e-4, 7, "clip")
 
 
@@ -246,7 +250,8 @@ def test_encoders_without_a_pooled_vector_train_and_their_export_is_refused_by_n
         "export", folder, "--format", "transformers", "-o", tmp_path / "o", fails=2
     )
     words = runs.words("early", export="native", **tiny_encoders(tmp_path, "distilbert", "resnet"))
-    assert "--export native would fail" in cli(*words, fails=2) and not runs.saved_steps("early")
+    assert "--export native would fail" in cli(*words, fails=2)
+    assert not runs.saved_steps("early")
 
 
 def test_buckets_keep_every_token_in_order():
@@ -255,4 +260,5 @@ def test_buckets_keep_every_token_in_order():
     for most in (1, 3, 9):
         *buckets, order = bucket_captions(tokens, 0, most).values()
         padded = [torch.nn.functional.pad(bucket, (0, 40 - bucket.shape[1])) for bucket in buckets]
-        assert len(buckets) == min(most, 5) and torch.equal(torch.cat(padded)[order], tokens)
+        assert len(buckets) == min(most, 5)
+        assert torch.equal(torch.cat(padded)[order], tokens)

@@ -88,7 +88,7 @@ def test_mistakes_in_its_options_are_explained(runs, recipe, cli):
     assert "--margin: '-1' is wrong" in cli(*runs.words(recipe=recipe, margin=-1), fails=2)
     assert "--margin is not an option" in cli(*runs.words(margin=1), fails=2)
     assert "--dry-run is taken" in cli("train", "--recipe", recipe.replace("RECIPE", "CLASHING"), "--help", fails=2)
-    with pytest.raises(clipmill.InputError, match="margn is not an option. Did you mean margin"):
+    with pytest.raises(clipmill.InputError, match=r"margn is not an option\. Did you mean margin"):
         runs.train(recipe=recipe, margn=1)
     with pytest.raises(ValueError, match="margin is not an option"):
         clipmill.TrainConfig(margin=1)

@@ -24,6 +24,7 @@ from clipmill.recipes.regions.panoptic import REGION_METRICS
 from clipmill.recipes.regions.teachers import Teacher
 from clipmill.recipes.regions.transform import GridCells, canvas_of, crops_of, enlarged, grid_shapes
 from clipmill.report.gallery import read_gallery
+from clipmill.run import demo_run
 from clipmill.shards.writer import write_shards
 from tests.support.gradients import assembled, assert_same_gradients, engine_gradients, first_batches
 from tests.support.processes import on_ranks
@@ -102,7 +103,9 @@ def test_densevlm_follows_its_formula_and_things_ignore_the_students_stuff(runs,
         np.save(options.setdefault(name, tmp_path / f"{name}.npy"), rows.numpy())
     a, b = 100 * seen @ theirs.T, 100 * pooled(student, batch) @ own.T
     is_kept, is_thing = a.softmax(1).amax(1) > 0.6, a.argmax(1) < 3
-    assert (is_kept & is_thing).any() and (is_kept & ~is_thing).any() and not is_kept.all()
+    assert (is_kept & is_thing).any()
+    assert (is_kept & ~is_thing).any()
+    assert not is_kept.all()
 
     def mean_divergence(rows, count):
         p, log_q = a[rows, :count].softmax(1), b[rows, :count].log_softmax(1)
@@ -116,7 +119,8 @@ def test_densevlm_follows_its_formula_and_things_ignore_the_students_stuff(runs,
     before = objective(prepared := objective.prepare(batch)).sums
     objective.student_classes[3:] *= -1
     after = objective(prepared).sums
-    assert after["things"] == before["things"] and after["stuff"] != before["stuff"]
+    assert after["things"] == before["things"]
+    assert after["stuff"] != before["stuff"]
 
 
 def test_densevlm_loses_nothing_to_a_teacher_that_is_the_student(runs, jobs):
@@ -125,7 +129,8 @@ def test_densevlm_loses_nothing_to_a_teacher_that_is_the_student(runs, jobs):
 
 
 def test_the_grids_are_the_published_ones_and_their_cells_tile_the_picture():
-    assert len(set(grid_shapes(6, finer=False))) == 24 and len(set(grid_shapes(6, finer=True))) == 17
+    assert len(set(grid_shapes(6, finer=False))) == 24
+    assert len(set(grid_shapes(6, finer=True))) == 17
     pixels = np.zeros((30, 60, 3), np.uint8)
     boxes = GridCells([(2, 3)], 20)(None, pixels, random.Random(0)).boxes
     assert sorted(boxes.tolist()) == [[x, y, x + 20, y + 15] for x in (0, 20, 40) for y in (0, 15)]
@@ -165,7 +170,9 @@ def test_a_batch_or_a_rank_without_regions_gives_a_zero_that_trains_on(runs, job
     torch.testing.assert_close([each[:2] for each in first], [each[:2] for each in second], rtol=0, atol=0)
     *empty, sparse = first
     for loss, gradients, _ in empty:
-        assert loss == 0 and gradients and not any(gradient.any() for gradient in gradients.values())
+        assert loss == 0
+        assert gradients
+        assert not any(gradient.any() for gradient in gradients.values())
     assert_same_gradients(sparse, engine_gradients(cases[-1:])[0], 1e-4)
 
 
@@ -183,7 +190,8 @@ def test_a_step_never_waits_for_the_device(runs, jobs, recipe):
 
 def test_a_run_in_which_no_region_counts_says_so(runs, jobs, logged):
     runs.train(**jobs["clipself"], regions="proposals", min_box_size=99, max_steps=12, global_batch_size=1)
-    assert set(runs.series().values()) == {0} and any("exactly zero since step 1" in line for line in logged)
+    assert set(runs.series().values()) == {0}
+    assert any("exactly zero since step 1" in line for line in logged)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +203,8 @@ def test_the_usual_options_choose_other_parts_to_train(runs, jobs, tmp_path, opt
     model = weighted_model(tmp_path, TINY_CONVNEXT)
     _, parts, _ = assembled(runs.options | jobs["regionclip"] | options | {"model": model}, CPU)
     names = [name for name, parameter in parts.built.model.named_parameters() if parameter.requires_grad]
-    assert names and all(trained in name for name in names)
+    assert names
+    assert all(trained in name for name in names)
 
 
 @pytest.mark.parametrize("recipe", ["clipself", "densevlm"])
@@ -208,7 +217,8 @@ def test_teachers_run_once_a_step_without_gradients_and_on_real_regions_alone(ru
     parts.update(batches, 0, 1e-3)
     boxes = len(json.loads(options["train_data"].read_text())["annotations"])
     assert calls == [(boxes if recipe == "clipself" else 1, False)]
-    assert isinstance(teacher, Teacher) and stem not in set(parts.method.objective.modules())
+    assert isinstance(teacher, Teacher)
+    assert stem not in set(parts.method.objective.modules())
 
 
 @pytest.mark.parametrize("vision", [TINY_EVA, TINY_RESNET, TINY_CONVNEXT], ids=["eva02", "resnet", "convnext"])
@@ -244,10 +254,12 @@ def test_a_run_evaluates_exports_and_draws_the_blend_but_keeps_the_student(runs,
     torch.testing.assert_close(clipmill.load(folder / "export").model.state_dict(), halfway)
 
     gallery = read_gallery(folder, 4)
-    assert len(gallery.cards) == 3 and all(line.colour is not None for card in gallery.cards for line in card.lines)
+    assert len(gallery.cards) == 3
+    assert all(line.colour is not None for card in gallery.cards for line in card.lines)
     assert "before and after" in (folder / "report.html").read_text()
     [sample, *_] = cli("samples", folder, "--step", 1, "--json")
-    assert sample["width"] == 48 and 0 < len(sample["boxes"]) <= 4
+    assert sample["width"] == 48
+    assert 0 < len(sample["boxes"]) <= 4
 
 
 def test_a_stored_gallery_keeps_its_colour_keys(tmp_path, cli):
@@ -256,7 +268,8 @@ def test_a_stored_gallery_keeps_its_colour_keys(tmp_path, cli):
     shutil.copy(stored / "version-2/gallery.json", tmp_path / "run")
     cli("report", tmp_path / "run", "-o", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert 'class="cards wide"' in page and '<i style="background: #f22424"></i><span dir="auto">&lt;b&gt;: 1%' in page
+    assert 'class="cards wide"' in page
+    assert '<i style="background: #f22424"></i><span dir="auto">&lt;b&gt;: 1%' in page
 
 
 def test_a_run_from_bare_weights_keeps_them_as_its_teacher(runs, jobs, tmp_path):
@@ -286,7 +299,8 @@ def test_pictures_without_captions_will_do_in_a_bucket_a_folder_or_a_table(
     teacher = {"distill_model": tiny_transformers_model(tmp_path / "teacher", "siglip"), "teacher_view": "crops"}
     runs.options["val_data"] = f"{bucket.upload(panoptic.parents[1], 'coco')}/annotations/{panoptic.name}"
     runs.train(**jobs["densevlm"] | teacher | {"train_data": data, "max_steps": 1, "confidence_threshold": 0})
-    assert runs.latest()["run"]["data"]["samples"] == 6 + 23 + 3 + 14 and runs.series()[1] > 0
+    assert runs.latest()["run"]["data"]["samples"] == 6 + 23 + 3 + 14
+    assert runs.series()[1] > 0
     assert list(runs.series(key="eval/mask_stuff_top1")) == [0, 1]
 
 
@@ -296,7 +310,7 @@ def test_pictures_without_captions_will_do_in_a_bucket_a_folder_or_a_table(
         ("clipself", {"recipe": "contrastive"}, "--det-image-size belongs to --recipe clipself or"),
         ("clipself", {"federated_classes": 5}, "--federated-classes belongs to --recipe regionclip"),
         ("clipself", {"temperature": 1}, "--temperature belongs to --recipe supcon"),
-        ("clipself", {"distill_model": "RN50"}, "--distill-model does not apply to --recipe clipself"),
+        ("clipself", {"distill_model": "RN50"}, "--distill-model belongs to .* does not apply to --recipe clipself"),
         ("clipself", {"aug_cfg": "scale=(0.5,1)"}, "--aug-cfg does not apply"),
         ("clipself", {"regions": "proposals", "max_split": 3}, "--max-split has no effect"),
         ("clipself", {"model": "ViT-B-16-SigLIP"}, "its image tower is timm's vit_base_patch16_siglip_224"),
@@ -335,8 +349,9 @@ def test_a_demo_makes_its_data_its_starting_model_and_its_teacher(cli, tmp_path,
     for name, count in (("CLOSE_UPS", 64), ("TRAIN_SCENES", 16), ("UNSEEN_SCENES", 2)):
         monkeypatch.setattr(demo, name, count)
     monkeypatch.setattr(
-        demo, "read_options", lambda path: read_options(path) | {"max_steps": 1, "global_batch_size": 2}
+        demo_run, "read_options", lambda path: read_options(path) | {"max_steps": 1, "global_batch_size": 2}
     )
     words = ["demo", "--recipe", "densevlm", "-o", tmp_path, "--json", "--max-steps", 1, "--global-batch-size", 2]
     [result] = cli(*words)
-    assert list(result["box_things_top1"]) == ["0", "1"] and (tmp_path / "data/teacher/checkpoints/step_1.pt").exists()
+    assert list(result["box_things_top1"]) == ["0", "1"]
+    assert (tmp_path / "data/teacher/checkpoints/step_1.pt").exists()

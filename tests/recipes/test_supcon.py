@@ -12,6 +12,7 @@ from sklearn.neighbors import NearestNeighbors
 import clipmill
 from clipmill.losses import by_rows
 from clipmill.recipes.supcon.group_sampler import GroupSampler
+from clipmill.recipes.supcon.loss import supcon_loss
 from clipmill.shards.writer import write_shards
 from tests.support.published import embed
 from tests.support.samples import encode, picture
@@ -54,7 +55,7 @@ def test_the_loss_and_its_gradient_are_the_dense_formulas_in_any_shares(monkeypa
         terms.append(-log_shares[groups[others] == groups[anchor]].mean())
     dense = torch.stack(terms).mean()
     monkeypatch.setattr(by_rows, "_LOGITS_AT_ONCE", 14 * 3)
-    ours = sum(by_rows.supcon_loss(features, groups[:, None], 0.07, rows) for rows in (range(2), range(2, 14)))
+    ours = sum(supcon_loss(features, groups, 0.07, rows) for rows in (range(2), range(2, 14)))
     torch.testing.assert_close(ours, dense)
     torch.testing.assert_close(*(torch.autograd.grad(loss, features) for loss in (ours, dense)))
 
@@ -67,7 +68,8 @@ def test_a_plan_takes_distinct_items_of_each_group_in_turn_however_it_is_divided
     assert refs[:size] == plan.refs(0, range(1)) + plan.refs(0, range(1, size))
     slots = np.array([ref.record for ref in refs]).reshape(-1, items)
     groups = np.searchsorted(starts, slots, side="right") - 1
-    assert (groups == groups[:, :1]).all() and set(Counter(groups[:, 0]).values()) == {2 * per_batch}
+    assert (groups == groups[:, :1]).all()
+    assert set(Counter(groups[:, 0]).values()) == {2 * per_batch}
     for group, extra in enumerate(extras):
         first_round = slots[groups[:, 0] == group][: (items + extra) // items]
         assert len(np.unique(first_round)) == first_round.size
@@ -80,14 +82,16 @@ def test_a_json_of_groups_trains_from_python_and_leaves_an_export_each_launch(ru
     before, saved = sorted(outfits.parent.rglob("*")), []
     options = runs.options | {"train_data": outfits, "name": "run", "save_every_steps": 4, "lr": None, "max_steps": 12}
     first = clipmill.train(options | {"max_train_minutes": 1e-6}, on_save=saved.append)
-    assert not first.finished and clipmill.load(first.folder / "export")
+    assert not first.finished
+    assert clipmill.load(first.folder / "export")
     assert clipmill.train(options, on_save=saved.append).finished
     assert [path.name for path in saved] == [f"step_{step}.pt" for step in (1, 4, 8, 12)]
     assert sorted(outfits.parent.rglob("*")) == before
 
     used = runs.latest()["run"]
     assert [used["config"][key] for key in ("lr", "wd", "grad_clip_norm", "temperature")] == [1e-5, 0.01, 1, 0.07]
-    assert used["data"]["samples"] == 20 and all(name.startswith("visual") for name in runs.latest()["optimizer_state"])
+    assert used["data"]["samples"] == 20
+    assert all(name.startswith("visual") for name in runs.latest()["optimizer_state"])
     assert "no picture named 301" in runs.lines(file="rejected.jsonl")[0]["reason"]
     assert any("1 group(s)" in line and "fewer than 2" in line for line in logged)
     step = runs.lines(file="damaged.jsonl")[0]["step"]
@@ -149,4 +153,5 @@ def test_shards_and_tables_give_the_same_groups_and_a_pretrained_model_two_block
     runs.assert_same_bits("shards", "table.csv")
     assert "--group-key" in cli(*runs.words(train_data=tmp_path / "shards"), fails=2)
     [options] = cli(*runs.words(pretrained=checkpoint, print_config=True, json=True))
-    assert options["unfreeze_blocks"] == 2 and runs.latest("shards")["run"]["config"]["unfreeze_blocks"] is None
+    assert options["unfreeze_blocks"] == 2
+    assert runs.latest("shards")["run"]["config"]["unfreeze_blocks"] is None

@@ -54,7 +54,8 @@ class Job:
     def wait_until(self, condition, seconds=120):
         deadline = time.monotonic() + seconds
         while not condition():
-            assert time.monotonic() < deadline and all(p.is_alive() for p in self.processes), self.stderr
+            assert time.monotonic() < deadline, self.stderr
+            assert all(p.is_alive() for p in self.processes), self.stderr
             time.sleep(0.01)
 
     def signal_group(self, number, rank=0):

@@ -54,7 +54,7 @@ def main() -> None:
     )
     hardware = torch.cuda.get_device_name() if on_gpu else platform.machine()
     print(f"{hardware}, {cores} cores, torch {torch.__version__}; {job.model}, {job.precision}, ", end="")
-    print(f"batch {job.batch_size}, {job.workers} worker(s){', compiled' * job.compiled}")
+    print(f"batch {job.batch_size}, {job.workers} worker(s){', compiled' if job.compiled else ''}")
     print(f"Matrix products: {in_fresh_process(matrix_product_rate, job.device, job.precision) / 1e9:,.0f} GFLOP/s")
     print(f"{'':<50}{SIDES[0]:>11}{SIDES[1]:>11}{'gain':>9}   (each round)", flush=True)
     bench = Bench(job, arguments.rounds, arguments.folder.absolute())

@@ -44,7 +44,7 @@ class Job:
             "warmup": 500,
             "log-every-n-steps": self.steps_between_lines,
         }
-        return [f"--{name}={value}" for name, value in flags.items()] + ["--torchcompile"] * self.compiled
+        return [f"--{name}={value}" for name, value in flags.items()] + (["--torchcompile"] if self.compiled else [])
 
 
 def with_peer_packages(folder: str) -> dict[str, str]:

@@ -49,7 +49,7 @@ def _refuse_options_of_others(config: TrainConfig, family: str, imported: Collec
         owners = [recipe for recipe, group in RECIPE_OPTIONS.items() if name in group.own_options()]
         belongs = f"{flag_of(name)} belongs to --recipe {' or '.join(owners)}"
         if name not in RECIPE_OPTIONS[owners[0]].tolerated:
-            raise InputError(f"{belongs}, and does not apply to --recipe {family}. Choose that, or remove it.")
+            raise InputError(f"{belongs}, and does not apply to --recipe {family}. Change the recipe, or remove it.")
         log.info(f"note: {belongs}, and has no effect here.")
 
 

@@ -170,8 +170,12 @@ class OptimizerOptions(Options):
     fast: bool = option(False, "Reach an accuracy sooner, by means that change the result: --opt muon")
     lr: Amount = option(5e-4, "Peak learning rate. For a pretrained model the default is lower")
     beta1: ProperShare = option(0.9, "AdamW's decay rate for the first moment")
-    beta2: ProperShare | None = option(None, "AdamW's beta2 (default: 0.98 if the model's name has 'vit', else 0.999)")
-    eps: PositiveAmount | None = option(None, "AdamW's epsilon (default: 1e-6 if the name has 'vit', else 1e-8)")
+    beta2: ProperShare | None = option(
+        None, "AdamW's decay rate for the second moment (default: 0.98 if the model's name has 'vit', else 0.999)"
+    )
+    eps: PositiveAmount | None = option(
+        None, "Epsilon in AdamW's denominator (default: 1e-6 if the model's name has 'vit', else 1e-8)"
+    )
     wd: Amount = option(0.2, "Strength of the weight decay")
     wd_exclude: Texts = option((), "Glob patterns of further parameters that get no weight decay")
     grad_clip_norm: PositiveAmount | None = option(None, "Clip the gradient to this norm")
@@ -201,7 +205,7 @@ class ExecutionOptions(Options):
     """Devices, memory and speed (these may change when a run resumes)"""
 
     batch_size: PositiveCount | None = option(
-        None, "Micro-batch size (default: 64). With --global-batch-size it is only a cap (default: what fits)"
+        None, "Batch size of one forward pass (default: 64). With --global-batch-size only a cap (default: what fits)"
     )
     accum_freq: PositiveCount = option(1, "Gradient accumulation steps. With --global-batch-size, the least number")
     device: str = option("auto", "Device to run on: auto, cpu, cuda or cuda:N")

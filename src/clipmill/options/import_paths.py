@@ -118,7 +118,8 @@ def _import_file(file: str, flag: str) -> ModuleType:
         if not os.path.isfile(file):
             raise InputError(f"{flag}: there is no file {file}.")
         spec = importlib.util.spec_from_file_location(name, file)
-        assert spec and spec.loader
+        assert spec
+        assert spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)  # first, as dataclasses look their module up
         try:
             spec.loader.exec_module(sys.modules[name])

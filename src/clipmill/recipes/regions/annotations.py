@@ -173,7 +173,8 @@ def _report(
         found[reason] = rows = np.flatnonzero(has_fault & is_sound)
         is_sound[rows] = False
         examples = "; ".join(_describe(coco, row) for row in rows[:_EXAMPLES])
-        lines += [f"{len(rows):,} where {reason}, such as {examples}"] * bool(len(rows))
+        if len(rows):
+            lines.append(f"{len(rows):,} where {reason}, such as {examples}")
     lost = int((~is_sound).sum())
     message = f"{lost:,} of {len(is_sound):,} annotations in {source.origin} are unusable:{listing(lines)}"
     if lost == len(is_sound):

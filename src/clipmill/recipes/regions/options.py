@@ -37,7 +37,7 @@ class RegionOptions(TeacherOptions, CommonOptions):
     min_box_size: Amount | None = option(None, "Skip regions with less area than a square of this side (default: 8)")
     max_box_size: PositiveAmount | None = option(None, "Skip those with more area than this square (default: 1024)")
     teacher_view: Literal["crops", "dense"] | None = option(
-        None, "What the teacher embeds (default: dense features for a --distill-model, otherwise crops)"
+        None, "What the teacher embeds (default: dense features for a separate teacher, otherwise crops)"
     )
     crop_scale: float | None = option(
         None, "Size of the teacher's crop relative to the region (default: 1, or 1.5 for proposals)", gt=0, le=10
