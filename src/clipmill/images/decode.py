@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from clipmill.errors import DamagedSampleError, first_line
 
@@ -17,6 +17,9 @@ Pixels = NDArray[np.uint8]  # height, width, RGB
 
 # Not every format of Pillow's: some, such as EPS, run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_HEIC_MARKS = tuple(b"ftyp" + brand for brand in (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1"))
+# Pillow's own limit on a PNG's colour profile or text is 1 MiB, and a printer's profile is larger.
+_MAX_PNG_METADATA = 1 << 25
 # JFIF, quantisation and Huffman tables, and the frame headers of baseline and progressive pictures.
 _PLAIN_SEGMENTS = {b"\xff\xe0", b"\xff\xdb", b"\xff\xc4", b"\xff\xc0", b"\xff\xc2"}
 _NEARLY_WHITE = 224
@@ -28,7 +31,7 @@ def decode_image(data: bytes, max_pixels: int) -> Pixels:
     if (pixels := _decode_plain_jpeg(data, max_pixels)) is not None:
         return pixels
     try:
-        with _own_limits(), Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+        with _opened(data) as image:
             if 0 < max_pixels < image.width * image.height:
                 size = f"{image.width} x {image.height}"
                 raise DamagedSampleError(f"the image has {size} pixels, over --max-image-pixels {max_pixels}")
@@ -61,8 +64,16 @@ def visible_rgb(image: Image.Image) -> Image.Image:
 
 def orientation_of(data: bytes) -> int:
     """The EXIF orientation that `decode_image` has applied to these bytes; 1 is none."""
-    with _own_limits(), Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+    with _opened(data) as image:
         return _orientation(image)
+
+
+def has_16_bits(data: bytes) -> bool:
+    """Whether each channel of a picture that decodes is stored in 16 bits."""
+    if data.startswith(b"\x89PNG"):  # Pillow reports 16-bit colour as plain RGB
+        return data[24] == 16
+    with _opened(data) as image:
+        return image.mode.startswith("I;16")
 
 
 def _decode_plain_jpeg(data: bytes, max_pixels: int) -> Pixels | None:
@@ -110,11 +121,24 @@ def _vanishes_on_white(image: Image.Image) -> bool:
 
 
 @contextlib.contextmanager
-def _own_limits() -> Iterator[None]:
-    """Lift Pillow's pixel limit in favour of ours, and hush its warnings about metadata."""
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    """With our limits in place of Pillow's, and without its warnings about metadata."""
+    formats = _formats_for(data)
+    limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = None, _MAX_PNG_METADATA
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data), formats=formats) as image:
+            yield image
     finally:
-        Image.MAX_IMAGE_PIXELS = limit
+        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = limits
+
+
+def _formats_for(data: bytes) -> tuple[str, ...]:
+    if not data.startswith(_HEIC_MARKS, 4) or b"avif" in data[8:64]:  # AVIF shares the container
+        return _FORMATS
+    try:
+        import pillow_heif
+    except ImportError:
+        raise DamagedSampleError("it is a HEIC picture; install clipmill with the [heic] extra") from None
+    pillow_heif.register_heif_opener()
+    return ("HEIF",)
