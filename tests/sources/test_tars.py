@@ -33,9 +33,24 @@ def test_records_come_back_by_number(shards, numbers):
 
 def test_neighbours_cost_one_read(shards, monkeypatch):
     source, spans, read = source_of(shards), [], pool.read_ranges
-    monkeypatch.setattr(pool, "read_ranges", lambda path, ranges, _: spans.extend(ranges) or read(path, ranges))
+    monkeypatch.setattr(pool, "read_ranges", lambda path, ranges, like: spans.extend(ranges) or read(path, ranges))
     source.read([*range(40, 50), 3, *range(4, 9)])
     assert len(spans) == 2
+
+
+def test_a_large_member_is_read_only_when_it_is_asked_for(tmp_path, monkeypatch):
+    video, image = bytes(range(256)) * 20_000, b"large picture" * 100_000
+    members = {"cls": b"7", "mp4": video, "jpg": image, "txt": b"a dog"}
+    write_tar(tmp_path / "0.tar", [(f"{n}.{name}", data) for n in range(3) for name, data in members.items()])
+    source, spans, read = source_of(tmp_path), [], pool.read_ranges
+    monkeypatch.setattr(pool, "read_ranges", lambda path, ranges, like: spans.extend(ranges) or read(path, ranges))
+    records = source.read([2, 0, 1])
+    assert [(r.key, r.image, r.members["txt"], r.members["cls"]) for r in records] == [
+        (key, image, b"a dog", b"7") for key in "201"
+    ]
+    assert "mp4" in records[0].members
+    assert sum(end - start for start, end in spans) < 3 * len(image) * 1.2
+    assert dict(records[0].members) == {"cls": b"7", "mp4": video, "txt": b"a dog"}
 
 
 def test_missing_and_truncated_shards_are_named_with_what_is_lost(tmp_path, logged):

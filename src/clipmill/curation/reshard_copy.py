@@ -34,7 +34,7 @@ class ShardCopier:
             for wanted in self.plan.wanted(number):
                 for (_, key, boxes), stored in zip(wanted, self.pool.read([w.number for w in wanted]), strict=True):
                     try:
-                        yield key or stored.key, self._converted(stored.members, boxes, tallies)
+                        yield key or stored.key, self._converted(dict(stored.members), boxes, tallies)
                     except DamagedSampleError as error:
                         problems.append(Problem("undecodable", f"{stored.key} in {stored.shard}", str(error)))
 

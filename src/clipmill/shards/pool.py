@@ -4,9 +4,9 @@ import bisect
 import hashlib
 import itertools
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,8 @@ from clipmill.parallel import map_in_threads
 from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.index import ShardIndex, build_index, cached_index, stored_indexes
 from clipmill.shards.layouts import Layout
-from clipmill.shards.tar import DamagedTarError, parse_samples
+from clipmill.shards.samples import Span, read_samples
+from clipmill.shards.tar import DamagedTarError
 from clipmill.storage.files import read_ranges, status_of
 from clipmill.storage.service import REQUESTS_IN_FLIGHT, ChangedError, Status
 from clipmill.storage.urls import is_url
@@ -28,7 +29,7 @@ _SHARDS_PER_CHUNK = 65536
 
 class StoredSample(NamedTuple):
     key: str
-    members: dict[str, bytes]
+    members: Mapping[str, bytes]
     shard: str
 
 
@@ -65,10 +66,10 @@ class Pool:
             digest.update((f" {text}" if first else text).encode())
         return digest.hexdigest()[:16]
 
-    def read(self, numbers: Sequence[int]) -> list[StoredSample]:
-        """Neighbours are read together, and nothing else is read."""
+    def read(self, numbers: Sequence[int], images: Sequence[str] | None = None) -> list[StoredSample]:
+        """Neighbours are read together. Given the extensions of `images`, other large members are read on demand."""
         groups = [list(group) for _, group in itertools.groupby(sorted(set(numbers)), self._shard_of)]
-        found = map_in_threads(self._read_in_one_shard, groups, self._threads(len(groups)))
+        found = map_in_threads(partial(self._read_in_one_shard, images=images), groups, self._threads(len(groups)))
         samples = dict(itertools.chain.from_iterable(found))
         return [samples[number] for number in numbers]
 
@@ -85,16 +86,17 @@ class Pool:
     def _threads(self, tasks: int) -> int:
         return min(tasks, REQUESTS_IN_FLIGHT) if self.is_remote else 1
 
-    def _read_in_one_shard(self, numbers: list[int]) -> list[tuple[int, StoredSample]]:
+    def _read_in_one_shard(self, numbers: list[int], images: Sequence[str] | None) -> list[tuple[int, StoredSample]]:
         shard = self._shard_of(numbers[0])
         path, places = self.shards[shard], [number - self.first_numbers[shard] for number in numbers]
 
         def read(*, check_first: bool) -> list[tuple[int, StoredSample]]:
             with self._reading(shard, check_first=check_first) as (index, gaps, status):
                 runs = _runs([place + bisect.bisect_right(gaps, place) for place in places])
-                parts = read_ranges(path, index.byte_ranges(runs), status)
-                found = (StoredSample(*sample, path) for data in parts for sample in parse_samples(data))
-                return list(zip(numbers, found, strict=True))
+                ranges = zip(index.byte_ranges(runs), runs, strict=True)
+                spans = [Span(start, end, stop - first) for (start, end), (first, stop) in ranges]
+                found = read_samples(partial(read_ranges, path, like=status), spans, images)
+                return list(zip(numbers, (StoredSample(*sample, path) for sample in found), strict=True))
 
         try:
             return read(check_first=not self.is_remote)  # a service's answer shows a change by itself

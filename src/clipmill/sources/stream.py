@@ -22,6 +22,7 @@ from clipmill.shards.index import MAX_MEMBER_BYTES
 from clipmill.shards.layouts import Layout
 from clipmill.shards.members import NeededMembers
 from clipmill.shards.patterns import PIPE
+from clipmill.shards.samples import LARGE_MEMBER_BYTES
 from clipmill.shards.tar import BLOCK, split_name
 from clipmill.shards.validation import stated_counts
 from clipmill.sources.records import Record, Team
@@ -52,6 +53,7 @@ class Stream:
         self.seed = 0  # the same on all ranks
         self.count = count
         self._image_extensions = needed.image
+        self._needed = (*needed.image, *needed.target, "json")
         self._rank, self._ranks = team.rank, team.size
         self._allow_damage = allow_damage
         self._records: Iterator[Record] | None = None
@@ -87,7 +89,7 @@ class Stream:
     def records_in(self, shard: str) -> Iterator[Record]:
         try:
             count = 0
-            for key, members in samples_of(shard):
+            for key, members in samples_of(shard, self._needed):
                 count += 1
                 image = next((members.pop(name) for name in self._image_extensions if name in members), b"")
                 yield Record(key, shard, image, members)
@@ -120,8 +122,11 @@ def open_stream_source(shards: list[str], needed: NeededMembers, options: ReadOp
     return stream
 
 
-def samples_of(shard: str) -> Generator[Sample, None, None]:
-    """Grouped as the index groups them. A sample that damage may have cut is never given."""
+def samples_of(shard: str, needed: Sequence[str] | None = None) -> Generator[Sample, None, None]:
+    """Grouped as the index groups them. A sample that damage may have cut is never given.
+
+    A large member is empty unless its extension is `needed`.
+    """
     key, members = "", dict[str, bytes]()
     try:
         with ExitStack() as stack:
@@ -135,7 +140,8 @@ def samples_of(shard: str) -> Generator[Sample, None, None]:
                     if members and (name[0] != key or name[1] in members):
                         yield key, members
                         members = {}
-                    data = archive.extractfile(member) if member.size <= MAX_MEMBER_BYTES else None
+                    limit = MAX_MEMBER_BYTES if needed is None or name[1] in needed else LARGE_MEMBER_BYTES
+                    data = archive.extractfile(member) if member.size <= limit else None
                     key, members[name[1]] = name[0], data.read() if data else b""
                 archive.members.clear()  # type: ignore[attr-defined]
             checker.check_end(archive.offset)

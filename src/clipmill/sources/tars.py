@@ -8,7 +8,8 @@ from clipmill.parallel import usable_cores
 from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.manifest import MANY_SHARDS
 from clipmill.shards.members import NeededMembers
-from clipmill.shards.pool import Pool
+from clipmill.shards.pool import Pool, StoredSample
+from clipmill.shards.samples import without_member
 from clipmill.shards.validation import check_shards, summarize_shards
 from clipmill.sources.records import Record, Team, share_of
 
@@ -26,11 +27,12 @@ class TarSource:
         return self.pool.fingerprint
 
     def read(self, numbers: Sequence[int]) -> list[Record]:
-        records = []
-        for key, members, shard in self.pool.read(numbers):
-            image = next(name for name in self.image_extensions if name in members)
-            records.append(Record(key, shard, members[image], {k: v for k, v in members.items() if k != image}))
-        return records
+        return [record_of(sample, self.image_extensions) for sample in self.pool.read(numbers, self.image_extensions)]
+
+
+def record_of(sample: StoredSample, image_extensions: Sequence[str]) -> Record:
+    image = next(name for name in image_extensions if name in sample.members)
+    return Record(sample.key, sample.shard, sample.members[image], without_member(sample.members, image))
 
 
 def open_tars(

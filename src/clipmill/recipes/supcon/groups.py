@@ -16,6 +16,7 @@ from clipmill.recipes.supcon.outfits import list_groups, read_groups
 from clipmill.seeds import derive_seed
 from clipmill.shards.index import cache_folder
 from clipmill.shards.members import NeededMembers, split_extensions
+from clipmill.shards.samples import with_members
 from clipmill.sources.autodetect import holds_shards, open_file_list, open_shards
 from clipmill.sources.captions import json_fields
 from clipmill.sources.file_list import FileList
@@ -53,7 +54,7 @@ class GroupedSource:
     def read(self, numbers: Sequence[int]) -> list[Record]:
         groups = np.searchsorted(self.starts, numbers, side="right") - 1
         found = zip(self.whole.read(self.numbers[list(numbers)].tolist()), groups.tolist(), strict=True)
-        return [record._replace(members={**record.members, _GROUP: b"%d" % group}) for record, group in found]
+        return [each._replace(members=with_members(each.members, {_GROUP: b"%d" % group})) for each, group in found]
 
 
 def group_of(record: Record) -> int:
