@@ -22,20 +22,23 @@ CAPTIONS = [[f"{WORDS[n % 13]} {WORDS[(n + k) % 7]}" for k in range(1 + n % 3)] 
 
 
 @torch.no_grad()
-def dense(run, count=None, siglip=False):
+def dense(run, count=None, siglip=False, published=False):
     model, transform, tokenizer = clipmill.load(run)
     captions = CAPTIONS[:count]
     images = model.encode_image(torch.stack([transform(picture(n)) for n in range(len(captions))]), normalize=True)
     column = {text: images @ model.encode_text(tokenizer([text]), normalize=True)[0] for c in captions for text in c}
     scores = torch.stack([column[text] for own in captions for text in own], dim=1).numpy()
     owners = np.array([n for n, own in enumerate(captions) for _ in own])
+    is_right = np.array([[text in own for texts in captions for text in texts] for own in captions])
+    if published:
+        is_right = np.arange(len(captions))[:, None] == owners
     by_image, by_caption = (np.argsort(-each, axis=1, kind="stable") for each in (scores, scores.T))
     metrics = {}
     for k in (1, 5, 10):
         metrics[f"image_retrieval_recall@{k}"] = np.mean(
-            [n in row[:k] for n, row in zip(owners, by_caption, strict=True)]
+            [is_right[row[:k], n].any() for n, row in enumerate(by_caption)]
         )
-        metrics[f"text_retrieval_recall@{k}"] = np.mean([n in owners[row[:k]] for n, row in enumerate(by_image)])
+        metrics[f"text_retrieval_recall@{k}"] = np.mean([is_right[n, row[:k]].any() for n, row in enumerate(by_image)])
     mean = (metrics["image_retrieval_recall@1"] + metrics["text_retrieval_recall@1"]) / 2
     logits = model.logit_scale.exp() * torch.stack([column[own[0]] for own in captions], dim=1)
     if siglip:
@@ -75,14 +78,18 @@ def test_every_form_gives_the_dense_figures_on_any_ranks(run, forms, ranks):
     data = [word for name in ("benchmark", "rows.csv", "coco.json") for word in ("--data", forms / name)]
     job = Job(command, ["eval", run, *data, *QUIET], small_blocks, ranks=ranks)
     assert not any(job.wait()), job.stderr
-    assert [json.loads(line)["metrics"] for line in job.stdout.splitlines()] == [pytest.approx(dense(run), 1e-5)] * 3
+    published, own = (pytest.approx(dense(run, published=each), 1e-5) for each in (True, False))
+    assert published != own.expected
+    assert [json.loads(line)["metrics"] for line in job.stdout.splitlines()] == [published, own, own]
 
 
 def test_folders_compressed_tars_and_buckets_can_be_cut_short(run, forms, cli, bucket):
     data = [forms / "folder", forms / "lines.tar.gz", bucket.upload(forms / "benchmark", "set")]
     words = [word for path in data for word in ("--data", path)]
     lines = cli("eval", run, *words, "--caption-per-line", "--val-num-samples", 12, *QUIET)
-    assert [line["metrics"] for line in lines] == [pytest.approx(dense(run, 12), 1e-5)] * 3
+    assert [line["metrics"] for line in lines] == [
+        pytest.approx(dense(run, 12, published=each), 1e-5) for each in (False, False, True)
+    ]
 
 
 def test_a_stream_is_refused_and_the_task_can_be_forced(run, forms, cli):
@@ -111,7 +118,7 @@ def test_a_collapsed_model_scores_no_better_than_chance(value, recall):
 
 def test_memory_is_not_quadratic():
     features, numbers = F.normalize(torch.randn(6000, 4)), torch.arange(6000)
-    gallery, world = Embeddings(features, features, numbers, numbers), World(torch.device("cpu"))
+    gallery, world = Embeddings(features, features, numbers, numbers, numbers // 3), World(torch.device("cpu"))
     with LargestTensor() as largest:
         recalls(gallery, world)
         for bias in (None, torch.tensor(-10.0)):

@@ -67,3 +67,19 @@ def test_memory_is_linear_in_the_batch(loss, scalars):
 def test_a_nan_feature_is_not_hidden(loss, scalars):
     images, *rest = inputs(9, scalars)
     assert loss(images.detach().index_fill(0, torch.tensor(4), torch.nan), *rest, tile=2).isnan()
+
+
+def dense_with_groups(groups, images, texts, scale, bias=None):
+    logits, matches = scale * images @ texts.T, (groups[:, None] == groups).to(images.dtype)
+    if bias is not None:
+        return F.binary_cross_entropy_with_logits(logits + bias, matches, reduction="sum") / len(images)
+    return sum(F.cross_entropy(each, matches / matches.sum(1, keepdim=True)) for each in (logits, logits.T)) / 2
+
+
+@given(st.lists(st.integers(0, 7), min_size=1, max_size=30), st.integers(1, 4), st.integers(2, 9), st.booleans())
+def test_the_pairs_of_a_group_are_positives_in_any_tiles_and_shares(numbers, ranks, tile, siglip):
+    count, groups = len(numbers), torch.tensor(numbers) + 2**62  # too close for a float to tell apart
+    ours, leaves = siglip_loss if siglip else clip_loss, inputs(count, (14.0, -10.0) if siglip else (14.0,))
+    total = sum(ours(*leaves, rows, tile, groups) for rows in split_evenly(range(count), min(ranks, count)))
+    expected = dense_with_groups(groups, *leaves)
+    torch.testing.assert_close(with_gradients(total, leaves), with_gradients(expected, leaves), rtol=1e-8, atol=1e-9)

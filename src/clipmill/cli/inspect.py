@@ -3,7 +3,9 @@ import json
 from pathlib import Path
 
 from clipmill.cli.arguments import add_reading_flags, add_workers, number_in, reading_config
+from clipmill.config.flags import add_flags
 from clipmill.errors import InputError
+from clipmill.options.common import DEFAULT_BATCH_SIZE
 from clipmill.terminal import log, printable
 
 
@@ -19,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     purpose = "Draw the contact sheet as a model with this input size sees it (default: 224)"
     add("--image-size", type=number_in(1, 4096), default=224, metavar="N", help=purpose)
     add_workers(parser)
+    add_flags(parser, "global_batch_size", "group_key")  # for the estimate of false negatives
     add_reading_flags(
         parser, "caption_per_line", "json_text_key_probs", "subset", "blur_field", "aug_cfg", "seed", "index_cache"
     )
@@ -30,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     from clipmill.curation.contact_sheet import draw_contact_sheet
     from clipmill.curation.inspection import Inspection
 
-    inspection = Inspection(config, arguments.num_workers)
+    inspection = Inspection(config, arguments.num_workers, config.global_batch_size or DEFAULT_BATCH_SIZE)
     if arguments.contact_sheet:
         draw_contact_sheet(inspection, arguments.contact_sheet, arguments.image_size)
     for seen in inspection.samples(arguments.max_samples):

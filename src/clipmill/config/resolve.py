@@ -9,7 +9,7 @@ from clipmill.config.defaults import with_job_defaults
 from clipmill.config.scales import available_scales, with_scale
 from clipmill.config.train_config import DEFINING_OPTIONS, RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
-from clipmill.options.base import Options, RawOptions, changed_among, flag_of
+from clipmill.options.base import Options, RawOptions, changed_among, flag_of, require_together
 from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions
 from clipmill.options.derived import upsampling_factors
 from clipmill.options.paths import absolute
@@ -61,6 +61,9 @@ def _check(config: CommonOptions) -> None:
     if not config.train_data:
         raise InputError("Give --train-data (or --data-dir): tar shards, a table, or a folder of pictures.")
     upsampling_factors(config)
+    require_together(config, {"split_key": "val_fraction"})
+    if config.val_fraction and config.val_data:
+        raise InputError("Give --val-fraction or --val-data, not both.")
     for first, second in (("max_steps", "total_samples"), ("epochs_cooldown", "cooldown_steps")):
         if getattr(config, first) is not None and getattr(config, second) is not None:
             raise InputError(f"Give {flag_of(first)} or {flag_of(second)}, not both.")

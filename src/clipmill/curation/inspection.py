@@ -4,13 +4,15 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from clipmill.errors import ClipmillError, DamagedSampleError, Problem, listing
 from clipmill.images.encode import common_extension
-from clipmill.options.common import ReadOptions
+from clipmill.options.common import DEFAULT_BATCH_SIZE, ReadOptions
+from clipmill.options.groups import group_key_of
 from clipmill.parallel import map_in_order
 from clipmill.seeds import derive_seed
 from clipmill.shards.catalog import ShardCatalog
@@ -20,8 +22,11 @@ from clipmill.shards.pool import Pool
 from clipmill.shards.validation import numbering_gaps, shard_problems, summarize_shards
 from clipmill.sources.autodetect import holds_shards, open_file_list
 from clipmill.sources.captions import Captions
+from clipmill.sources.false_negatives import FalseNegatives
 from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Alone, Chain, Source, shuffled_numbers
+from clipmill.sources.sample_keys import SampleKey
+from clipmill.sources.spot_check import spot_check
 from clipmill.sources.subset_source import select_subset
 from clipmill.sources.tars import TarSource
 from clipmill.storage.urls import place_of
@@ -42,7 +47,8 @@ class DecodedSample(NamedTuple):
 
 
 class Inspection:
-    def __init__(self, config: ReadOptions, workers: int) -> None:
+    def __init__(self, config: ReadOptions, workers: int, batch_size: int = DEFAULT_BATCH_SIZE) -> None:
+        self.batch_size = batch_size  # for the estimate of false negatives
         self.config = config
         self.workers = workers
         self.shards: dict[str, int] = {}  # with their sizes
@@ -93,6 +99,14 @@ class Inspection:
             if checksum != expected[shard]:
                 self._note(Problem("checksum", shard, "its bytes differ from those in the manifest"))
 
+    @cached_property
+    def false_negatives(self) -> FalseNegatives:
+        key = None
+        if name := group_key_of(self.config):
+            key = SampleKey.named(name, "group_key", self.config)
+            key.require_in(spot_check(self.source), str(self.config.train_data))
+        return FalseNegatives.among(spot_check(self.source), Captions.from_options(self.config), key)
+
     def report(self) -> dict[str, object]:
         return {
             "samples": len(self.source),
@@ -101,6 +115,7 @@ class Inspection:
             "decoded": self.formats.total(),
             "formats": dict(self.formats.most_common()),
             **{name: _percentiles(counts) for name, counts in self._histograms.items()},
+            "false_negatives": self.false_negatives.as_json(self.batch_size),
             "problem_counts": dict(self.problem_counts),
             "problems": [problem._asdict() for problem in self.problems],
         }
@@ -115,7 +130,7 @@ class Inspection:
             for name in ("width", "height", "image_kilobytes", "caption_words", "caption_characters"):
                 values = _percentiles(self._histograms[name]).values()
                 lines.append(f"{name.replace('_', ' '):<20}" + "".join(f"{value:>9,}" for value in values))
-            lines.append("")
+            lines += ["", f"False negatives: {self.false_negatives.describe(self.batch_size)}", ""]
         return "\n".join([*lines, self.describe_problems() or "No problems."])
 
     def describe_problems(self) -> str:

@@ -25,14 +25,15 @@ def open_suite_task(key: str, data_dir: Place, config: CommonOptions, team: Team
     if folder is None and kind == "retrieval":
         tables = team.on_main(lambda: _cached_tables(cache, rest, f"{folders[0]}, and no "))
         columns = {"csv_img_key": "image", "csv_caption_key": "caption", "data_root": str(cache)}
-        return RetrievalTask.open("::".join(map(str, tables)), config.model_copy(update=columns), team)
+        return RetrievalTask.open("::".join(map(str, tables)), config.model_copy(update=columns), team).as_benchmark()
     if folder is None:
         raise InputError(f"There is no {folders[0]}.")
     if key in FACES:
         return FacesTask.open(folder, config, team)
     if key in FURTHER_SCORES:
         return ZeroShotTask.open(folder, config, team, FURTHER_SCORES[key])
-    return open_recognised(folder, config, team, "retrieval" if kind == "retrieval" else None)
+    task = open_recognised(folder, config, team, "retrieval" if kind == "retrieval" else None)
+    return task.as_benchmark() if isinstance(task, RetrievalTask) else task
 
 
 def _cached_tables(cache: Place, name: str, also_missing: str = "") -> list[Place]:

@@ -14,7 +14,7 @@ from clipmill.evaluation.metrics import Scores
 from clipmill.models.built_model import BuiltModel
 from clipmill.options.common import CommonOptions
 from clipmill.sources.captioned_images import CaptionedImages
-from clipmill.sources.records import Team
+from clipmill.sources.records import Head, Source, Team
 from clipmill.towers.tower import ClipModel
 
 
@@ -28,6 +28,16 @@ class Task(ABC):
     @property
     @abstractmethod
     def main_metric(self) -> str | None: ...
+
+    @property
+    def right_answers(self) -> str | None:
+        """What counts as right besides a sample's own answer. Scores are comparable only while this stays the same."""
+        return None
+
+    @property
+    def validation_samples(self) -> Source | None:
+        """Those that the training data should not have."""
+        return None
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -62,6 +72,10 @@ class CaptionedTask(Task):
     @property
     def name(self) -> str:
         return self.data.name
+
+    @property
+    def validation_samples(self) -> Source:
+        return Head(self.data.source, self.data.count)
 
     @property
     def _extent(self) -> str:

@@ -2,6 +2,8 @@
 
 from pkgutil import resolve_name
 
+from clipmill.data.split import split_pairs
+from clipmill.data.training_data import TrainingData
 from clipmill.evaluation.imagenet import open_imagenet
 from clipmill.evaluation.retrieval import RECALLS, RetrievalTask
 from clipmill.evaluation.task import RecognisedTask, RunEvaluation, Task
@@ -30,10 +32,18 @@ def open_zero_shot_tasks(config: CommonOptions, team: Team) -> list[RunEvaluatio
 def open_tasks(config: CommonOptions, team: Team) -> list[RunEvaluation]:
     evaluations = open_zero_shot_tasks(config, team)
     if config.val_data:
-        retrieval = RetrievalTask.open(config.val_data, config, team)
-        names = {key: f"val_{key}" for key in (retrieval.main_metric, *RECALLS, "loss")}
-        evaluations.append(RunEvaluation(retrieval, config, config.val_frequency, names))
+        evaluations.append(_validation(RetrievalTask.open(config.val_data, config, team), config))
     return evaluations
+
+
+def hold_out_pairs(config: CommonOptions, data: TrainingData, team: Team) -> tuple[TrainingData, RunEvaluation]:
+    rest, held_out = split_pairs(config, data, team)
+    return rest, _validation(RetrievalTask.on(held_out, config, team), config)
+
+
+def _validation(retrieval: RetrievalTask, config: CommonOptions) -> RunEvaluation:
+    names = {key: f"val_{key}" for key in (retrieval.main_metric, *RECALLS, "loss")}
+    return RunEvaluation(retrieval, config, config.val_frequency, names)
 
 
 def recipe_tasks() -> dict[str, type[RecognisedTask]]:

@@ -9,11 +9,20 @@ from clipmill.losses.tiles import NEGLIGIBLE_LOG, Context, Tile, own_rows, pull_
 
 
 def siglip_loss(
-    images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, rows: range | None = None, tile: int | None = None
+    images: Tensor,
+    texts: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    rows: range | None = None,
+    tile: int | None = None,
+    groups: Tensor | None = None,
 ) -> Tensor:
-    """The share of the batch's loss that falls to the images in `rows`, by default all of it."""
+    """The share of the batch's loss that falls to the images in `rows`, by default all of it.
+
+    With `groups`, an id for each pair, every image matches every text of its group.
+    """
     rows = range(len(images)) if rows is None else rows
-    return _PairwiseSigmoid.apply(own_rows(images, rows), texts, scale, bias, rows.start, tile) / len(images)
+    return _PairwiseSigmoid.apply(own_rows(images, rows), texts, scale, bias, rows.start, tile, groups) / len(images)
 
 
 class _PairwiseSigmoid(torch.autograd.Function):
@@ -21,15 +30,29 @@ class _PairwiseSigmoid(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, first_match: int, side: int | None
+        ctx: Context,
+        images: Tensor,
+        texts: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        first_match: int,
+        side: int | None,
+        groups: Tensor | None,
     ) -> Tensor:
         # Running totals: a list of small tensors would pin the freed tiles between them in the heap.
         loss, bias_gradient = (images.new_zeros((), dtype=torch.float64) for _ in range(2))
 
+        def negate_matches(values: Tensor, tile: Tile) -> None:
+            if groups is None:
+                values.diagonal(tile.diagonal).neg_()
+            else:
+                own = groups[first_match : first_match + len(images), None]
+                torch.where(own[tile.rows] == groups[tile.columns], -values, values, out=values)
+
         def logit_gradient(logits: Tensor, tile: Tile) -> Tensor:
-            logits.add_(bias).diagonal(tile.diagonal).neg_()  # now a larger value is worse, for every pair
+            negate_matches(logits.add_(bias), tile)  # now a larger value is worse, for every pair
             loss.add_(F.softplus(logits.clamp_(min=NEGLIGIBLE_LOG)).sum())
-            logits.sigmoid_().diagonal(tile.diagonal).neg_()
+            negate_matches(logits.sigmoid_(), tile)
             bias_gradient.add_(logits.sum())
             return logits
 
@@ -40,4 +63,4 @@ class _PairwiseSigmoid(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * upstream for gradient in ctx.saved_tensors), None, None
+        return *(gradient * upstream for gradient in ctx.saved_tensors), None, None, None

@@ -106,6 +106,12 @@ class DataOptions(Options):
     caption_per_line: bool = option(False, "Treat each line of a text member as a caption of its own")
     subset: FilePath | None = option(None, "Use only the samples whose uids are in this .npy file, repeats included")
     max_train_samples: PositiveCount | None = option(None, "Use only the first N samples, for a trial run")
+    val_fraction: ProperShare | None = option(
+        None, "Hold out this fraction of the training data for validation, the same in every run", fixed=True
+    )
+    split_key: str | None = option(
+        None, "Column whose groups --val-fraction keeps on one side (default: the recipe's groups, or pictures)"
+    )
     blur_field: str | None = option(None, "Blur the boxes in this field of the .json member while loading")
     data_root: FilePath | None = option(None, "Folder where a table's image paths start (default: the table's)")
     csv_img_key: str | None = option(None, "Column of images in a table (default: found by its usual names)")

@@ -1,6 +1,6 @@
 """What a training method gives the run. `run` looks a recipe up by name, and knows nothing else about it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -147,3 +147,7 @@ class Recipe(Generic[Config]):
     # Given the model's memory footprint, that of a training step, with any teacher or larger input.
     footprint: Callable[[Config, Footprint], Footprint] | None = None
     demo: Demo[Config] | None = None  # by default, `clipmill demo` trains on captioned drawings
+    # Lines for the summary, on the main rank, given a way to read some training records. It may raise `InputError`.
+    survey: Callable[[Config, Callable[[], Iterator[Record]]], dict[str, str]] | None = None
+    # For --val-fraction: from all the data, what is left to train on, and the evaluation of the rest.
+    hold_out: Callable[[Config, TrainingData, Team], tuple[TrainingData, Evaluation]] | None = None

@@ -28,6 +28,7 @@ from clipmill.run.datacomp import info_pickle
 from clipmill.run.folder import RunFolder
 from clipmill.run.memory import GIB, Memory, fit_batch
 from clipmill.run.resume import Start, adopt_stored_options, check_same_run, open_start
+from clipmill.run.run_data import open_split_data, survey_data
 from clipmill.schedules import Cadence, Schedule
 from clipmill.terminal import log
 
@@ -49,6 +50,7 @@ class RunPlan:
     checkpoint: Checkpoint | None
     start: Start
     best_metric: str | None  # without its prefix
+    survey: dict[str, str]  # the recipe's lines about the data
 
     @property
     def first_step(self) -> int:
@@ -143,6 +145,7 @@ class RunPlan:
             "model": config.model,
             "data": f"{len(source):,} samples{shards}, read {reading}",
             **(source_lines if len(source_lines) > 1 else {}),
+            **self.survey,
             "batch": f"{split.global_size:,} over {split.world_size} rank(s): {sizes} each, "
             f"in {split.micro_batches} micro-batch(es) of up to {split.largest_micro_batch}",
             "memory": self.memory.describe() + (", with activation checkpointing" if split.recompute else ""),
@@ -170,7 +173,7 @@ def plan_run(
     config = config.model_copy(update={"siglip": is_siglip(architecture) if config.siglip is None else config.siglip})
     loss = recipe.choose_loss(config, architecture)
     start, checkpoint = open_start(config, folder, world)
-    data = recipe.open_data(config, world)
+    data, held_out = open_split_data(config, recipe, world)
     data.start_at(config.seed, checkpoint.step if checkpoint else 0)
 
     if config.global_batch_size is None:
@@ -188,9 +191,13 @@ def plan_run(
     else:
         locate_weights(config.model, config.pretrained)
         _mention_similar_runs(folder)
-    evaluations = recipe.open_evaluations(config, world)
+    evaluations = [*recipe.open_evaluations(config, world), *held_out]
     best = _best_metric(config, evaluations, recipe.best_metric)
-    plan = RunPlan(config, recipe, folder, data, split, memory, schedule, loss, evaluations, checkpoint, start, best)
+    seen = schedule.total_steps * global_size
+    survey = world.on_main(lambda: survey_data(config, recipe, data, evaluations, checkpoint, seen))
+    plan = RunPlan(
+        config, recipe, folder, data, split, memory, schedule, loss, evaluations, checkpoint, start, best, survey
+    )
     _warn_of_poor_choices(plan)
     return plan
 

@@ -18,6 +18,7 @@ from clipmill.recipes.lookup import find_recipe
 from clipmill.run.folder import RunFolder
 from clipmill.run.plan import augmentation_ramp
 from clipmill.run.resume import describe_data_change
+from clipmill.run.run_data import open_split_data
 from clipmill.sources.records import Alone, Record
 from clipmill.storage.files import on_disk
 from clipmill.storage.urls import Place
@@ -39,7 +40,7 @@ def list_samples(run: Place, step: int, overrides: RawOptions, allowed: Sequence
         raise InputError(f"{folder.config} was not written by a run: it lacks the global batch size or the read run.")
     if not 1 <= step < 2**62 // config.global_batch_size:
         raise InputError(f"--step {step} is not a step: they count from 1, as in metrics.jsonl.")
-    data = recipe.open_data(config, Alone())
+    data, _ = open_split_data(config, recipe, Alone())
     if data.streams:
         raise InputError(f"{run} reads its shards in sequence, so which samples a step had cannot be worked out.")
     newest = open_newest(folder.stores, ALONE, to_resume=False)

@@ -37,6 +37,7 @@ from clipmill.run.export_model import export_run
 from clipmill.run.folder import RunFolder
 from clipmill.run.launch_report import leave_gallery, leave_report, reported_launch
 from clipmill.run.plan import RunPlan, format_summary, plan_run
+from clipmill.run.rescore import best_definition, rescore_checkpoints
 from clipmill.run.workspace import Workspace, occupy
 from clipmill.storage.files import publish, publish_text
 from clipmill.storage.journal import DAMAGED, REJECTED, write_problems
@@ -134,6 +135,7 @@ class Trainer(ExitStack):
         plan, parts, world, config = self.plan, self.parts, self.world, self.plan.config
         world.gather(None)  # every rank has read the checkpoint
         world.on_main(self._open_for_writing)
+        rescore_checkpoints(plan, parts, self.workspace, world)
         if plan.checkpoint:
             plan.checkpoint.local.release()
         ending = self.enter_context(reported_launch(plan, parts.state, self.workspace, world))
@@ -216,7 +218,9 @@ class Trainer(ExitStack):
         patience = None if self.world.is_main and not config.fsdp else config.rank_timeout
         return CheckpointHook(
             stores=workspace.stores if workspace else plan.folder.stores,
-            facts=RunFacts(options, model, data, asdict(plan.split), plan.start.origin, parts.start_digest),
+            facts=RunFacts(
+                options, model, data | best_definition(plan), asdict(plan.split), plan.start.origin, parts.start_digest
+            ),
             options=config,
             is_sharded=config.fsdp,
             by_epochs=plan.saving_cadence,

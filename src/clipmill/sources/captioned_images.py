@@ -23,6 +23,7 @@ class CaptionedImages:
     source: Source
     captions: Captions
     count: int  # the first records, which are the ones to use
+    is_benchmark: bool = False  # published data, whose figures must keep their published definitions
 
 
 def open_captioned(paths: str, options: TaskOptions, team: Team) -> CaptionedImages:
@@ -38,7 +39,7 @@ def open_captioned(paths: str, options: TaskOptions, team: Team) -> CaptionedIma
         captions = replace(captions, per_line=True)
     source = Chain([_open_part(*part, captions, options, team) for part in zip(names, has_layout, strict=True)])
     count = min(len(source), options.val_num_samples or len(source))
-    return CaptionedImages("::".join(place_of(name).name for name in names), source, captions, count)
+    return CaptionedImages("::".join(place_of(name).name for name in names), source, captions, count, all(has_layout))
 
 
 def _has_benchmark_layout(name: str) -> bool:

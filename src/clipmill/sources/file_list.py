@@ -138,6 +138,9 @@ class FileList:
     def labels(self) -> list[str]:
         return [self._row(number).label for number in range(len(self))]
 
+    def image_sizes(self) -> list[int]:
+        return [self._row(number).image.size for number in range(len(self))]
+
     def check(self, max_fraction: float) -> None:
         """Report what is left out, and refuse the source if that is too much."""
         lost = [problem for problem in self.problems if problem.kind != STRAY]

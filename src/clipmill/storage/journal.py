@@ -26,6 +26,13 @@ class Journal:
     def entries(self) -> Iterator[dict[str, Any]]:
         return (entry for entry in read_json_lines(self.path) if isinstance(entry.get("step"), int))
 
+    def amend(self, step: int, values: Mapping[str, object]) -> None:
+        """Replace those of a step's values that it has."""
+        with publish(self.path) as file:
+            for entry in self.entries():
+                changes = {name: values[name] for name in values if name in entry and entry["step"] == step}
+                file.write(_line(entry | changes).encode())
+
     def rewind_to(self, step: int) -> None:
         """Forget the steps that a resumed run will take again."""
         if self.path.exists():

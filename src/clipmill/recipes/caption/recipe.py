@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from clipmill.contracts import Batch, Objective, Outputs
 from clipmill.data.augment import Augment
 from clipmill.data.pair_transform import PairTransform, describe_pair
-from clipmill.data.training_data import open_training_data
+from clipmill.data.split import split_pairs
+from clipmill.data.training_data import TrainingData, open_training_data
 from clipmill.engine.optimizers import decay_groups, with_lr_scales
 from clipmill.evaluation.task import RunEvaluation
 from clipmill.losses.token_loss import token_losses, usual_chunk
@@ -25,7 +26,7 @@ from clipmill.recipes.caption.vocabulary import VOCABULARY, WordVocabulary
 from clipmill.recipes.caption.written_captions import written_captions
 from clipmill.recipes.recipe import Method, OwnModel, Recipe
 from clipmill.recipes.shared.adapt import count_trainable
-from clipmill.sources.captioned_images import open_captioned
+from clipmill.sources.captioned_images import CaptionedImages, open_captioned
 from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Team
 from clipmill.towers.freeze import freeze_and_adapt
@@ -54,11 +55,17 @@ class Captioning(Objective):
 
 
 def _open_evaluations(config: CaptionOptions, team: Team) -> list[RunEvaluation]:
-    if not config.val_data:
-        return []
+    return [_validation(open_captioned(config.val_data, config, team), config)] if config.val_data else []
+
+
+def _hold_out(config: CaptionOptions, data: TrainingData, team: Team) -> tuple[TrainingData, RunEvaluation]:
+    rest, held_out = split_pairs(config, data, team)
+    return rest, _validation(held_out, config)
+
+
+def _validation(data: CaptionedImages, config: CaptionOptions) -> RunEvaluation:
     names = {name: f"val_{name}" for name in CAPTION_SCORES}
-    task = CaptionTask(open_captioned(config.val_data, config, team), config)
-    return [RunEvaluation(task, config, config.val_frequency, names)]
+    return RunEvaluation(CaptionTask(data, config), config, config.val_frequency, names)
 
 
 def _build(config: CaptionOptions, built: BuiltModel) -> Method:
@@ -107,4 +114,5 @@ RECIPE = Recipe(
     syncs_batch_norm=True,
     options=CaptionOptions,
     demo=CAPTION_DEMO,
+    hold_out=_hold_out,
 )

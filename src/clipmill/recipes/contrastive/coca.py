@@ -53,6 +53,8 @@ class Coca(Objective):
             "texts": unit(texts),
             "scale": model.logit_scale.exp().expand(len(images)),
         }
+        if "groups" in batch:
+            features["groups"] = batch["groups"]
         if not torch.is_grad_enabled():  # the first pass of accumulation wants only the features
             return Outputs(features, {})
         # The decoder is causal, so what follows the longest caption cannot matter.

@@ -4,6 +4,7 @@ from typing import Self
 
 from clipmill.options.base import Defaults, option, require_together
 from clipmill.options.common import CommonOptions
+from clipmill.options.groups import GroupOptions
 from clipmill.options.values import Amount
 from clipmill.recipes.shared.options import TeacherOptions, TokenLossOptions
 
@@ -15,7 +16,7 @@ class CocaOptions(TokenLossOptions):
     text_attention_mask: bool = option(True, "For CoCa, find the padding by each caption's length, not by its token")
 
 
-class ContrastiveOptions(CocaOptions, TeacherOptions, CommonOptions):
+class ContrastiveOptions(GroupOptions, CocaOptions, TeacherOptions, CommonOptions):
     """image-text pairs, with the CLIP or SigLIP loss; also distillation and CoCa"""
 
     @classmethod

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from clipmill.contracts import Batch, Json, Objective, Outputs
 from clipmill.data.pair_transform import describe_pair
 from clipmill.data.training_data import open_training_data
-from clipmill.evaluation.task_factory import open_tasks
+from clipmill.evaluation.task_factory import hold_out_pairs, open_tasks
 from clipmill.losses.clip import clip_loss
 from clipmill.losses.siglip import siglip_loss
 from clipmill.models.built_model import BuiltModel
@@ -17,6 +17,7 @@ from clipmill.options.base import refuse_changed
 from clipmill.recipes.contrastive.best_matches import best_matches
 from clipmill.recipes.contrastive.coca import check_coca_options, with_caption_loss
 from clipmill.recipes.contrastive.distillation import add_teacher
+from clipmill.recipes.contrastive.grouped_pairs import survey_pairs, with_groups
 from clipmill.recipes.contrastive.options import CocaOptions, ContrastiveOptions
 from clipmill.recipes.recipe import Method, Recipe
 from clipmill.recipes.shared.adapt import adapt, pair_transform
@@ -39,6 +40,8 @@ class Contrastive(Objective):
         features["scale"] = model.logit_scale.exp().expand(rows)
         if self.siglip:
             features["bias"] = self.logit_bias.expand(rows)
+        if "groups" in batch:
+            features["groups"] = batch["groups"]
         return Outputs(features, {})
 
     @property
@@ -49,8 +52,8 @@ class Contrastive(Objective):
     def joint_loss(self, features: dict[str, Tensor], rows: range) -> Tensor:
         images, texts, scale = features["images"], features["texts"], features["scale"][0]
         if self.siglip:
-            return siglip_loss(images, texts, scale, features["bias"][0], rows)
-        return clip_loss(images, texts, scale, rows)
+            return siglip_loss(images, texts, scale, features["bias"][0], rows, groups=features.get("groups"))
+        return clip_loss(images, texts, scale, rows, groups=features.get("groups"))
 
     def sharding_units(self) -> list[nn.Module]:
         return self.towers.blocks()
@@ -75,8 +78,9 @@ def _choose_loss(config: ContrastiveOptions, architecture: Json) -> str:
 
 def _build(config: ContrastiveOptions, built: BuiltModel) -> Method:
     if is_generative(built.architecture):  # its decoder reads every token of both towers
-        return with_caption_loss(_method(config.model_copy(update={"fast_towers": False}), built), built, config)
-    return _method(config, built)
+        method = _method(config.model_copy(update={"fast_towers": False}), built)
+        return with_groups(with_caption_loss(method, built, config), config)
+    return with_groups(_method(config, built), config)
 
 
 def _method(config: ContrastiveOptions, built: BuiltModel) -> Method:
@@ -114,4 +118,6 @@ RECIPE: Recipe[ContrastiveOptions] = Recipe(
     illustrate=best_matches,
     options=ContrastiveOptions,
     footprint=_footprint,
+    survey=survey_pairs,
+    hold_out=hold_out_pairs,
 )

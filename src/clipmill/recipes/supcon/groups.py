@@ -1,16 +1,16 @@
 """Any source as groups of pictures that belong together."""
 
 import hashlib
-import io
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clipmill.errors import DamagedSampleError, InputError, Problem
+from clipmill.options.base import resolved
 from clipmill.recipes.supcon.options import SupconOptions
 from clipmill.recipes.supcon.outfits import list_groups, read_groups
 from clipmill.seeds import derive_seed
@@ -20,15 +20,16 @@ from clipmill.shards.samples import with_members
 from clipmill.sources.autodetect import holds_shards, open_file_list, open_shards
 from clipmill.sources.captions import json_fields
 from clipmill.sources.file_list import FileList
-from clipmill.sources.records import Chain, Record, Source, Team, share_of
+from clipmill.sources.held_out import choose_held_out, read_ids
+from clipmill.sources.records import Chain, Record, Source, Team
+from clipmill.sources.sample_keys import SampleKey
+from clipmill.sources.scan import scan
 from clipmill.sources.tars import TarSource
-from clipmill.storage.files import publish
-from clipmill.terminal import log, progress
+from clipmill.terminal import log
 
 _GROUP = "group number"  # a member that no tar has
 _USUAL_KEYS = ("cls", "group", "label")
 _NO_GROUP = -1
-_RECORDS_A_READ = 256
 _FEWEST_GROUPS_IN_A_TRIAL = 8
 
 
@@ -39,6 +40,7 @@ class GroupedSource:
     whole: Source
     numbers: NDArray[np.int64]  # in the whole
     starts: NDArray[np.int64]  # of each group, and then the end
+    labels: NDArray[np.int64]  # a hash of each group's name
     shard_count: int
     left_out: list[Problem]
 
@@ -93,9 +95,39 @@ def open_groups(
         Chain(parts),
         taken[np.argsort(labels, kind="stable")[np.repeat(is_kept, sizes)]],
         np.concatenate([[0], sizes[is_kept].cumsum()]),
+        distinct[is_kept],
         sum(len(part.pool.shards) for part in parts if isinstance(part, TarSource)),
         [problem for part in parts if isinstance(part, FileList) for problem in part.problems],
     )
+
+
+def split_groups(source: GroupedSource, config: SupconOptions, team: Team) -> tuple[GroupedSource, GroupedSource]:
+    """To train on, and held out. Only another `--split-key` can divide a group."""
+    name = None if config.split_key == config.group_key else config.split_key
+    key = SampleKey.named(name, "split_key", config) if name else None
+    if config.max_train_samples:  # a trial reads no more than it uses
+        pictures, groups = read_ids(source, key, config, team)
+    else:
+        pictures, groups = (ids[source.numbers] for ids in read_ids(source.whole, key, config, team))
+    labels = np.repeat(source.labels, np.diff(source.starts))
+    is_held_out = choose_held_out(pictures, groups if key else labels, config)
+    held_out = np.flatnonzero(is_held_out)
+    if config.val_num_samples and config.val_num_samples < len(held_out):
+        held_out = held_out[_first_of_many_groups(labels[held_out], config.val_num_samples, 2)]
+
+    def side(places: NDArray[np.int64], fewest: int, purpose: str) -> GroupedSource:
+        distinct, sizes = np.unique(labels[places], return_counts=True)
+        if (is_kept := sizes >= fewest).sum() < 2:
+            raise InputError(
+                f"--val-fraction leaves fewer than two groups of {fewest} pictures {purpose}. Change it or --split-key."
+            )
+        if lost := sizes[~is_kept].sum():
+            log.warning(f"{lost:,} picture(s) {purpose} are left out: too few of their group are on their side.")
+        numbers, starts = source.numbers[places[np.repeat(is_kept, sizes)]], np.append(0, sizes[is_kept].cumsum())
+        return replace(source, numbers=numbers, starts=starts, labels=distinct[is_kept])
+
+    fewest = resolved(config.items_per_group)
+    return side(np.flatnonzero(~is_held_out), fewest, "for training"), side(held_out, 2, "for validation")
 
 
 def _first_of_many_groups(labels: NDArray[np.int64], count: int, fewest: int) -> NDArray[np.int64]:
@@ -134,29 +166,7 @@ def _labels(part: TarSource | FileList, config: SupconOptions, team: Team) -> ND
         return np.array([derive_seed(label) for label in part.labels()], np.int64)
     keys = _keys(config)
     stored = cache_folder(config.index_cache) / f"groups-1-{derive_seed(part.fingerprint, *keys):016x}.npy"
-
-    def cached() -> NDArray[np.int64] | None:
-        with suppress(OSError, ValueError):
-            return np.load(io.BytesIO(stored.read_bytes()), allow_pickle=False)
-        return None
-
-    def read_own_share() -> NDArray[np.int64]:
-        own, labels = share_of(len(part), team), []
-        with progress("reading groups", len(own)) as advance:
-            for first in range(0, len(own), _RECORDS_A_READ):
-                labels += [_label(record, keys) for record in part.read(own[first : first + _RECORDS_A_READ])]
-                advance(min(_RECORDS_A_READ, len(own) - first))
-        return np.array(labels, np.int64)
-
-    if (labels := team.on_main(cached)) is None:
-        labels = np.concatenate(team.on_all(read_own_share))
-        if team.rank == 0:
-            np.save(contents := io.BytesIO(), labels)
-            with suppress(OSError):  # it is only a cache
-                stored.parent.mkdir(parents=True, exist_ok=True)
-                with publish(stored) as file:
-                    file.write(contents.getvalue())
-    return labels
+    return scan(part, lambda record: _label(record, keys), "reading groups", stored, team)
 
 
 def _label(record: Record, keys: tuple[str, ...]) -> int:

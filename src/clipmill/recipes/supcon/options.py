@@ -6,16 +6,16 @@ from clipmill.errors import InputError
 from clipmill.options.base import Defaults, RawOptions, flag_of, option
 from clipmill.options.common import CommonOptions
 from clipmill.options.derived import is_pretrained
+from clipmill.options.groups import GroupOptions
 from clipmill.options.values import PositiveAmount, PositiveCount
 
 _NOT_APPLICABLE = ("subset", "stream", "train_data_upsampling_factors", "blur_field")
 _BATCH_SIZES = {"global_batch_size", "groups_per_batch"}
 
 
-class SupconOptions(CommonOptions):
+class SupconOptions(GroupOptions, CommonOptions):
     """groups of images that belong together, with the supervised contrastive loss"""
 
-    group_key: str | None = option(None, "Column, member or JSON field that names the group (default: the class)")
     groups_per_batch: PositiveCount | None = option(None, "Number of groups in each batch (default: 32)")
     items_per_group: int | None = option(None, "Images of each group in a batch (default: 2)", fixed=True, ge=2)
     temperature: PositiveAmount | None = option(None, "Temperature of the SupCon loss (default: 0.07)")

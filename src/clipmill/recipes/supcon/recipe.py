@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from clipmill.contracts import Batch, Json, Objective, Outputs, Sampler
 from clipmill.data.augment import Augment
+from clipmill.data.split import HELD_OUT
 from clipmill.data.training_data import TrainingData
 from clipmill.errors import InputError
 from clipmill.evaluation.task import RunEvaluation
@@ -22,7 +23,7 @@ from clipmill.options.common import CommonOptions
 from clipmill.recipes.recipe import Method, Recipe
 from clipmill.recipes.shared.adapt import adapt
 from clipmill.recipes.supcon.group_sampler import GroupSampler
-from clipmill.recipes.supcon.groups import GroupedSource, group_of, open_groups
+from clipmill.recipes.supcon.groups import GroupedSource, group_of, open_groups, split_groups
 from clipmill.recipes.supcon.loss import supcon_loss
 from clipmill.recipes.supcon.options import SupconOptions
 from clipmill.recipes.supcon.outfits import has_section, holds_groups
@@ -89,13 +90,24 @@ def _open_data(config: SupconOptions, team: Team) -> TrainingData:
 def _open_evaluations(config: SupconOptions, team: Team) -> list[RunEvaluation]:
     """Without `--val-data`, a JSON object of groups gives its own validation section, if it has one."""
     evaluations, own = open_zero_shot_tasks(config, team), config.train_data or ""
+    if config.val_fraction:
+        return evaluations
     is_named = config.val_section != SupconOptions.model_fields["val_section"].default
     if path := config.val_data or ((is_named or has_section(own, config.val_section, config)) and own):
-        names = {name: f"val_{name}" for name in GROUP_RECALLS}
-        evaluations.append(RunEvaluation(SameGroupTask.open(path, config, team), config, config.val_frequency, names))
+        evaluations.append(_validation(SameGroupTask.open(path, config, team), config))
     elif holds_groups(own, config):
         log.info(f"note: {own} has no section {config.val_section!r} to evaluate on. Name one with --val-section.")
     return evaluations
+
+
+def _hold_out(config: SupconOptions, data: TrainingData, team: Team) -> tuple[TrainingData, RunEvaluation]:
+    assert isinstance(data.source, GroupedSource)
+    rest, held_out = split_groups(data.source, config, team)
+    return replace(data, source=rest, sizes=[len(rest)]), _validation(SameGroupTask(HELD_OUT, held_out), config)
+
+
+def _validation(task: SameGroupTask, config: SupconOptions) -> RunEvaluation:
+    return RunEvaluation(task, config, config.val_frequency, {name: f"val_{name}" for name in GROUP_RECALLS})
 
 
 def _build(config: SupconOptions, built: BuiltModel) -> Method:
@@ -131,4 +143,5 @@ RECIPE = Recipe(
     _build,
     _describe_sample,
     options=SupconOptions,
+    hold_out=_hold_out,
 )

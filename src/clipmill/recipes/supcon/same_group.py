@@ -46,6 +46,10 @@ class SameGroupTask(RecognisedTask):
     def main_metric(self) -> str:
         return GROUP_RECALLS[0]
 
+    @property
+    def validation_samples(self) -> GroupedSource:
+        return self.source
+
     def describe(self) -> str:
         return (
             f"same-group recall on {self.name}: {len(self.source):,} images in {len(self.source.starts) - 1:,} groups"

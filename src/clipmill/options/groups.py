@@ -1,0 +1,13 @@
+"""The option that says which samples belong together. The recipes that can use it inherit it."""
+
+from clipmill.options.base import Options, option
+
+
+class GroupOptions(Options):
+    group_key: str | None = option(
+        None, "Column, member or JSON field that names a sample's group. The samples of one group are positives"
+    )
+
+
+def group_key_of(config: Options) -> str | None:
+    return config.group_key if isinstance(config, GroupOptions) else None
