@@ -4,6 +4,7 @@ import io
 import json
 import unicodedata
 
+import numpy
 import pandas
 import pyarrow
 import pyarrow.parquet
@@ -79,6 +80,32 @@ def test_quotes_and_commas_typed_by_hand_swallow_no_row(root):
     assert pairs(root, "pics/a.png\tno header\n", "t.tsv") == [("pics/a.png", "no header")]
 
 
+def test_valid_csv_is_taken_at_its_word(root, logged):
+    caption = "A poster.\nSource: scan.jpg, page 2"
+    assert pairs(root, as_csv([("pics/a.png", caption), CLEAN[1]])) == [("pics/a.png", caption), CLEAN[1]]
+    assert not logged
+    assert pairs(root, 'image,text\npics/a.png,"Hi\npics/b.png,a 12"\n') == [("pics/a.png", "Hi\npics/b.png,a 12")]
+    assert "look like rows" in logged[0]
+    assert "line 2" in logged[0]
+
+
+@given(
+    st.lists(st.text("ab ,'\"\\[]ü", min_size=1).map(str.strip).filter(str.isprintable), min_size=2, max_size=3),
+    st.sampled_from([repr, json.dumps, lambda texts: str(numpy.array(texts))]),
+)
+def test_a_list_that_was_saved_as_text(root, captions, spell):
+    captions = [f"x{caption}" for caption in captions]
+    rows = {"t.csv": as_csv([("pics/a.png", spell(captions))])}
+    rows["t.json"] = json.dumps([{"image": "pics/a.png", "text": spell(captions)}])
+    for name, text in rows.items():
+        assert json.loads(listed(root, text, name).read([0])[0].members["json"])["captions"] == captions
+
+
+def test_brackets_that_are_no_list_stay(root):
+    rows = [("pics/a.png", text) for text in ("[OC] a cat [4k]", "[1, 2]", "['Tis the season]", '["Jaws" poster]')]
+    assert pairs(root, as_csv(rows)) == rows
+
+
 def test_surplus_cells_are_a_captions_only_where_that_is_certain(root):
     assert pairs(root, "image,text,\npics/a.png,a cat,check this\n") == [("pics/a.png", "a cat")]
     assert pairs(root, 'image,text\npics/a.png,a 12" record, black,\n') == [("pics/a.png", 'a 12" record, black')]
@@ -107,7 +134,10 @@ def test_json_in_its_usual_shapes(root):
     shapes += [pandas.DataFrame(rows).to_json(), json.dumps(pandas.DataFrame(rows).to_dict("list"))]
     for text in [*shapes, f"\ufeff\n{lines}\n\n"]:
         assert pairs(root, text, "t.json") == pairs(root, text, "t.jsonl") == CLEAN
-    assert len(listed(root, f"// exported today\n{lines}", "t.jsonl")) == 3
+    assert pairs(root, f"// exported today\n{lines}", "t.jsonl") == CLEAN
+    assert len(listed(root, f"Exported today\n{lines}", "t.jsonl")) == 3
+    typed = '[ // mine\n{"image": "pics/a.png", "text": "a // b,]",}, // the first\n]'
+    assert pairs(root, typed, "t.json") == [("pics/a.png", "a // b,]")]
     assert pairs(root, '{"image": "pics/a.png", "text": 1.50}', "t.jsonl") == [("pics/a.png", "1.50")]
 
 
@@ -170,7 +200,7 @@ def test_rejected_rows_have_their_lines_and_reasons(root):
         ),
         (
             "bild;texte\npics/a.png;NA\n",
-            "(?s)--csv-img-key.*'bild', 'texte'",
+            "(?s)--csv-caption-key.*'bild', 'texte'",
             {"csv_img_key": "bild", "csv_caption_key": "texte"},
         ),
         ("image,label\npics/a.png,NA\n", "--caption-template", {"caption_template": "{c}"}),

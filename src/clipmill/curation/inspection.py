@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clipmill.errors import ClipmillError, DamagedSampleError, Problem, listing
+from clipmill.images.decode import has_16_bits
 from clipmill.images.encode import common_extension
 from clipmill.options.common import DEFAULT_BATCH_SIZE, ReadOptions
 from clipmill.options.groups import group_key_of
@@ -23,6 +24,7 @@ from clipmill.shards.validation import numbering_gaps, shard_problems, summarize
 from clipmill.sources.autodetect import holds_shards, open_file_list
 from clipmill.sources.captions import Captions
 from clipmill.sources.false_negatives import FalseNegatives
+from clipmill.sources.json_keys import check_json_keys
 from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Alone, Chain, Source, shuffled_numbers
 from clipmill.sources.sample_keys import SampleKey
@@ -34,6 +36,7 @@ from clipmill.terminal import track
 
 MAX_LISTED_PROBLEMS = 1000
 _SAMPLES_PER_TASK = 32
+_BRIGHTEST_OF_14_BITS = 64  # once 16 bits have become 8
 _PERCENTILES = {"min": 0, "median": 0.5, "p90": 0.9, "max": 1}
 
 
@@ -44,6 +47,7 @@ class DecodedSample(NamedTuple):
     height: int
     format: str
     bytes: int
+    is_dim: bool  # it has 16 bits, and uses few of them
 
 
 class Inspection:
@@ -55,8 +59,10 @@ class Inspection:
         self.problems: list[Problem] = []  # the first ones of each kind
         self.problem_counts: Counter[str] = Counter()
         self.formats: Counter[str] = Counter()
+        self._dim_count, self._dim_example = 0, ""
         self._histograms: dict[str, Counter[int]] = defaultdict(Counter)
         parts = [self._open(name) for name in (self.config.train_data or "").split("::")]
+        check_json_keys(parts, config)
         if self.config.subset:
             parts = [*select_subset(parts, self.config.subset, self.config.index_cache, Alone())]
         self.source = Chain(parts)
@@ -78,6 +84,8 @@ class Inspection:
                 self._note(outcome)
                 continue
             self.formats[outcome.format] += 1
+            if outcome.is_dim:
+                self._dim_count, self._dim_example = self._dim_count + 1, self._dim_example or outcome.key
             self._histograms["width"][outcome.width] += 1
             self._histograms["height"][outcome.height] += 1
             self._histograms["image_kilobytes"][round(outcome.bytes / 1000)] += 1
@@ -116,9 +124,20 @@ class Inspection:
             "formats": dict(self.formats.most_common()),
             **{name: _percentiles(counts) for name, counts in self._histograms.items()},
             "false_negatives": self.false_negatives.as_json(self.batch_size),
+            "notes": self.notes(),
             "problem_counts": dict(self.problem_counts),
             "problems": [problem._asdict() for problem in self.problems],
         }
+
+    def notes(self) -> list[str]:
+        """What is no fault of a file, but may not be what its owner wants."""
+        if not self._dim_count:
+            return []
+        return [
+            f"{self._dim_count:,} 16-bit picture(s), such as {self._dim_example}, look almost black: their values "
+            "fit in 14 bits or fewer, as a 12-bit sensor's do. Scale them to the whole range (12-bit values by 16), "
+            "or save them in 8 bits."
+        ]
 
     def describe(self) -> str:
         """The report as text."""
@@ -131,6 +150,7 @@ class Inspection:
                 values = _percentiles(self._histograms[name]).values()
                 lines.append(f"{name.replace('_', ' '):<20}" + "".join(f"{value:>9,}" for value in values))
             lines += ["", f"False negatives: {self.false_negatives.describe(self.batch_size)}", ""]
+        lines += [f"note: {note}" for note in self.notes()]
         return "\n".join([*lines, self.describe_problems() or "No problems."])
 
     def describe_problems(self) -> str:
@@ -171,9 +191,9 @@ class Inspection:
             try:
                 pixels, caption = read(record, derive_seed(self.config.seed, number))
                 kind = common_extension(record.image) or "other"
-                outcomes.append(
-                    DecodedSample(record.key, caption, pixels.shape[1], pixels.shape[0], kind, len(record.image))
-                )
+                height, width, _ = pixels.shape
+                is_dim = bool(pixels.max() <= _BRIGHTEST_OF_14_BITS) and has_16_bits(record.image)
+                outcomes.append(DecodedSample(record.key, caption, width, height, kind, len(record.image), is_dim))
             except DamagedSampleError as error:
                 outcomes.append(Problem("undecodable", f"{record.key} in {record.origin}", str(error)))
         return outcomes

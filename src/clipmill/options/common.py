@@ -99,7 +99,7 @@ class DataOptions(Options):
     train_num_samples: PositiveCount | None = option(None, "Number of samples in an epoch (default: all)")
     image_key: str = option(DEFAULT_IMAGE_KEY, "Extensions of the image member, in order of preference", fixed=True)
     text_key: str = option("txt", "Extensions of the caption member, in order of preference", fixed=True)
-    json_text_key: str | None = option(None, "Take the caption from these fields (a;b) of the .json", fixed=True)
+    json_text_key: str | None = option(None, "Caption fields (a;b) of the .json; txt is the .txt member", fixed=True)
     json_text_key_probs: Annotated[tuple[Amount, ...], ONE_OR_MORE] | None = option(
         None, "Draw among the fields of --json-text-key with these weights"
     )
@@ -119,7 +119,9 @@ class DataOptions(Options):
     csv_label_key: str | None = option(None, "Column of class names in a table (default: found by its usual names)")
     csv_separator: str | None = option(None, "Character between the columns of a table (default: detected)")
     csv_encoding: str | None = option(None, "Text encoding of a table, such as cp1250 (default: detected)")
-    caption_template: Texts = option((), "Captions for class folders or labelled rows, with {c} for the class name")
+    caption_template: Texts = option((), "Make captions from the class name, {c}, or a table's columns: {title}")
+    split: Texts = option((), "Use only these splits of a table or a data set's folder, such as train")
+    leaf_classes: bool = option(False, "In nested class folders, take each image's own folder for its class")
     aug_cfg: Annotated[Augmentation, KEY_VALUE_PAIRS] = Field(
         default_factory=Augmentation, description="Data augmentation settings, as in open_clip"
     )
@@ -285,6 +287,7 @@ class EvaluationOptions(Options):
     imagenet_v2: FilePath | None = option(None, "The ImageNetV2 test set, scored with open_clip's prompts")
     val_data: Sources | None = option(None, "Validation data, in any form that --train-data takes")
     val_data_args: Parameters = parameters("Arguments of validation data that is given as python:IMPORT_PATH")
+    val_split: Texts = option((), "Evaluate on these splits of a table or a data set's folder, such as val")
     val_num_samples: PositiveCount | None = option(None, "Use only this many validation samples (default: all)")
     zeroshot_frequency: Count = option(2, "Run the zero-shot evaluations every N epochs")
     val_frequency: Count = option(1, "Evaluate on --val-data every N epochs")
@@ -358,5 +361,6 @@ class CommonOptions(
 # What any command needs to read the data as training does.
 READING_OPTIONS = (
     *("image_key", "text_key", "json_text_key", "data_root", "caption_template", "max_image_pixels"),
+    *("split", "leaf_classes"),
     *(name for name in DataOptions.model_fields if name.startswith("csv_")),
 )

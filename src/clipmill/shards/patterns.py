@@ -37,9 +37,9 @@ def find_shards(
             raise InputError(
                 f"{source} is a command, which only `train` reads. Give a path, or an s3:// or http:// URL."
             )
-        return _expand_braces(source)
+        return expand_braces(source)
     manifests = ManifestCache() if manifests is None else manifests
-    parts = [_expand_part(part, manifests) for part in _expand_braces(source)]
+    parts = [_expand_part(part, manifests) for part in expand_braces(source)]
     paths = parts[0] if len(parts) == 1 else list(itertools.chain.from_iterable(parts))
     if not compressed and (example := first_compressed(paths)):
         raise InputError(f"{example} is compressed, and this reads shards by position. Decompress it to a .tar.")
@@ -59,7 +59,7 @@ def first_compressed(paths: Sequence[str]) -> str | None:
     return next((path for path in paths if path.lower().endswith(_COMPRESSED)), None)
 
 
-def _expand_braces(source: str) -> list[str]:
+def expand_braces(source: str) -> list[str]:
     if os.path.exists(source):
         return [source]
     too_many = InputError(f"{source} names more than {MAX_SHARDS:,} shards. Check the range.")

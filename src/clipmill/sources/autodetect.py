@@ -13,21 +13,22 @@ from clipmill.shards.manifest import ManifestCache, has_manifest
 from clipmill.shards.members import NeededMembers, split_extensions
 from clipmill.shards.patterns import PIPE, find_shards, first_compressed, is_shard_name
 from clipmill.sources.archives import files_in_folder, files_in_tar, is_packed
+from clipmill.sources.caption_templates import fields_of
 from clipmill.sources.captions import Captions
 from clipmill.sources.file_list import FileList, is_image_name
 from clipmill.sources.image_folders import list_images
 from clipmill.sources.imported import ImportedSource
+from clipmill.sources.json_keys import check_json_keys
 from clipmill.sources.records import Head, Source, Team
 from clipmill.sources.stream import Stream, open_stream_source
 from clipmill.sources.subset_source import select_subset
-from clipmill.sources.tables import READERS, list_table
+from clipmill.sources.table_files import tables_at
+from clipmill.sources.tables import READERS, list_tables
 from clipmill.sources.tars import TarSource, open_tars
-from clipmill.storage.urls import Place, is_url, place_of
+from clipmill.storage.urls import is_url, place_of
 from clipmill.terminal import log
 
 _ENOUGH_TO_TELL = 1000
-# Hugging Face's image folders keep their captions in one of these.
-_METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 Part = TarSource | FileList | Stream | ImportedSource
 PartOpener = Callable[[str, ReadOptions, Team], Part]
@@ -57,6 +58,8 @@ def holds_shards(name: str) -> bool:
             raise InputError(f"{name} is not a .tar, nor one of {', '.join(READERS)}. Save it as one of those.")
         return not is_table
     if not place.is_dir():
+        if tables_at(name):
+            return False
         if is_table:
             raise InputError(f"There is no table at {name}.")
         return True
@@ -70,12 +73,9 @@ def holds_shards(name: str) -> bool:
         evidence += is_image_name(file) and ("/" in file or (place / f"{os.path.splitext(file)[0]}.txt").is_file())
         if abs(tars - evidence) > _ENOUGH_TO_TELL:
             break
-    return not images or (tars > 0 and evidence <= tars)
-
-
-def table_at(place: Place) -> Place | None:
-    """The file itself, or the table that describes a folder's images."""
-    return next((path for path in (place, *(place / name for name in _METADATA_NAMES)) if path.is_file()), None)
+    if not tars:
+        return not images and not tables_at(name)
+    return evidence <= tars
 
 
 def open_file_list(
@@ -85,12 +85,20 @@ def open_file_list(
     needs_labels: bool = False,
     needs_text: bool = True,
     names_are_prompts: bool = True,
+    is_for_evaluation: bool = False,
 ) -> FileList:
     """List a table, a folder of images, or tars as loose files, however their members are named and ordered."""
     for template in options.caption_template:
-        if "{c}" not in template and "{}" not in template:
+        if not fields_of(template):
             raise InputError(f"The template {template!r} has no {{c}} for the class name. Try 'a photo of a {{c}}'.")
-    listing = FileList(name, needs_labels=needs_labels, needs_text=needs_text, templates=options.caption_template)
+    listing = FileList(
+        name,
+        needs_labels=needs_labels,
+        needs_text=needs_text,
+        templates=options.caption_template,
+        names_are_prompts=names_are_prompts,
+        is_for_evaluation=is_for_evaluation,
+    )
     place = place_of(name)
     if holds_shards(name):
         tars = find_shards(name, compressed=True)
@@ -101,8 +109,8 @@ def open_file_list(
         folders = {tar: tar.removeprefix(root).lstrip("/") for tar in tars}
         files = ((os.path.join(folders[tar], file), blob) for tar in tars for file, blob in files_in_tar(tar, listing))
         list_images(files, root, listing, options)
-    elif table := table_at(place):
-        list_table(table, listing, options)
+    elif tables := tables_at(name):
+        list_tables(tables, listing, options)
     else:
         list_images(files_in_folder(place), name, listing, options)
     listing.finish()
@@ -114,6 +122,7 @@ def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = 
     """Open and check each source of `--train-data`, and apply `--subset` and `--max-train-samples`."""
     names = (options.train_data or "").split("::")
     parts = [(open_part or _open_part)(name, options, team) for name in names]
+    team.on_main(lambda: check_json_keys(parts, options))
     tars = [part for part in parts if isinstance(part, TarSource)]
     left_out = [problem for part in parts if isinstance(part, FileList) for problem in part.problems]
     sources: list[Source] = [*parts]
@@ -131,7 +140,7 @@ def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = 
 def _check_class_names(listing: FileList, are_prompts: bool) -> None:
     names, shown = listing.class_names, ", ".join(listing.class_names[:5])
     if names and all(name.lower() in ("train", "val", "valid", "validation", "test") for name in names):
-        raise InputError(f"The folders of {listing.origin} ({shown}) are splits, not classes. Give one of them.")
+        raise InputError(f"The folders of {listing.origin} ({shown}) are splits, not classes. Give one, or --split.")
     if names and are_prompts and all(re.fullmatch(r"n?\d+", name) for name in names):
         log.warning(f"The classes of {listing.origin} ({shown}) are numbers, and go into the prompts as they are.")
     elif names and not listing.needs_labels:

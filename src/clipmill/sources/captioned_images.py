@@ -13,6 +13,7 @@ from clipmill.sources.captions import Captions
 from clipmill.sources.clip_benchmark import shards_to_score, stated_type
 from clipmill.sources.imported import ImportedSource
 from clipmill.sources.records import Chain, Source, Team
+from clipmill.sources.splits import with_val_split
 from clipmill.sources.tars import open_tars
 from clipmill.storage.urls import place_of
 
@@ -54,7 +55,7 @@ def _open_part(name: str, has_layout: bool, captions: Captions, options: TaskOpt
         return ImportedSource(name, options.val_data_args, "--val-data")
     catalog = team.on_main(lambda: _find_tars(name, has_layout))
     if catalog is None:
-        listing = open_file_list(name, options)
+        listing = open_file_list(name, with_val_split(options), is_for_evaluation=True)
         listing.check(options.max_damaged_fraction)
         return listing
     return open_tars(

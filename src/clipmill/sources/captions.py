@@ -1,8 +1,11 @@
 """Choosing a record's caption."""
 
+import ast
 import contextlib
 import json
 import random
+import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,6 +18,8 @@ from clipmill.sources.records import Record
 from clipmill.text_files import decode_caption
 
 MAX_CAPTION_CHARACTERS = 100_000
+TEXT_MEMBER = "txt"  # as a key of --json-text-key
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,9 @@ class Captions:
     @classmethod
     def from_options(cls, options: DataOptions) -> Self:
         fields = tuple(filter(None, map(str.strip, (options.json_text_key or "").split(";"))))
-        text_key = "json" if fields else options.text_key
+        text_key = options.text_key
+        if fields:
+            text_key = f"json;{text_key}" if TEXT_MEMBER in fields else "json"
         members = NeededMembers(split_extensions(options.image_key), split_extensions(text_key))
         return cls(members, fields, options.json_text_key_probs or (), options.caption_per_line)
 
@@ -46,9 +53,19 @@ class Captions:
             raise DamagedSampleError("the caption is empty")
         return captions
 
+    def keys_in(self, record: Record) -> set[str]:
+        """What `--json-text-key` could name."""
+        keys: set[str] = set()
+        with contextlib.suppress(DamagedSampleError):
+            keys |= json_fields(record.members).keys()
+        if any(name in record.members for name in (*self.members.target, "txt") if name != "json"):
+            keys.add(TEXT_MEMBER)
+        return keys
+
     def _from_text(self, record: Record) -> list[str]:
         members = record.members
-        extension = next((name for name in (*self.members.target, "txt") if members.get(name, b"").strip()), None)
+        names = [name for name in (*self.members.target, "txt") if name != "json" or not self.json_fields]
+        extension = next((name for name in names if members.get(name, b"").strip()), None)
         try:
             text = decode_caption(members[extension]) if extension else ""
         except UnicodeDecodeError:
@@ -63,7 +80,10 @@ class Captions:
 
     def _from_json(self, record: Record, seed: int) -> list[str]:
         fields = json_fields(record.members, numbers_as_text=True)  # a caption 1.50 stays as it is
-        filled = {name: captions for name in self.json_fields if (captions := non_empty_texts(fields.get(name)))}
+        texts = {name: non_empty_texts(as_list(fields.get(name))) for name in self.json_fields}
+        if TEXT_MEMBER in texts and TEXT_MEMBER not in fields:
+            texts[TEXT_MEMBER] = self._from_text(record)
+        filled = {name: captions for name, captions in texts.items() if captions}
         if not filled:
             wanted, present = ";".join(self.json_fields), ", ".join(list(fields)[:20])
             raise DamagedSampleError(f"no text under --json-text-key {wanted}; the fields are {present}")
@@ -89,3 +109,20 @@ def non_empty_texts(value: object) -> list[str]:
     items = value if isinstance(value, list) else [value]
     # JSON can spell half of a surrogate pair, which tokenizers cannot encode.
     return [item.strip().encode(errors="replace").decode() for item in items if isinstance(item, str) and item.strip()]
+
+
+def as_list(value: object) -> object:
+    """The list that a text spells, as JSON, Python or NumPy writes one of texts or objects. Anything else stays."""
+    text = value.strip() if isinstance(value, str) else ""
+    if not (text.endswith("]") and re.match(r"""\[\s*["'{\]]""", text)) or len(text) > 10 * MAX_CAPTION_CHARACTERS:
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False)
+    # NumPy writes no commas, and Python would then join the texts into one.
+    text = _QUOTED.sub(lambda match: f"{match[0]}\0", text)
+    text = re.sub(r"""\0(?=\s+["'])""", ",", text).replace("\0", "")
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):  # of backslashes that escape nothing
+            parsed = ast.literal_eval(text)
+        return parsed if isinstance(parsed, list) else value
+    return value

@@ -1,5 +1,6 @@
 """Images in files of their own, with what a table or a folder says about them, as a source."""
 
+import errno
 import hashlib
 import json
 import math
@@ -10,12 +11,14 @@ import stat
 import tempfile
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
 from typing import IO, NamedTuple
 
 from clipmill.errors import ClipmillError, InputError, Problem, listing
 from clipmill.parallel import map_in_threads
 from clipmill.shards.index import MAX_MEMBER_BYTES
 from clipmill.shards.manifest import checksum_of
+from clipmill.sources.caption_templates import columns_of
 from clipmill.sources.captions import MAX_CAPTION_CHARACTERS
 from clipmill.sources.records import Record
 from clipmill.storage.files import read_ranges, statuses_of
@@ -23,7 +26,11 @@ from clipmill.storage.service import REQUESTS_IN_FLIGHT
 from clipmill.storage.urls import is_url
 from clipmill.terminal import log
 
-IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm", "pgm", "jfif")
+# A picture in one of these is often kept beside its copy in a common format.
+RARE_EXTENSIONS = ("heic", "heif", "jp2", "j2k")
+_COMMON_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm", "pgm", "jfif")
+IMAGE_EXTENSIONS = (*_COMMON_EXTENSIONS, *RARE_EXTENSIONS)
+_MAX_BINARY_FIELD = 1024  # longer ones are further pictures, which would all stay in memory
 STRAY = "stray file"  # the kind of problem that is not a lost sample
 
 
@@ -61,11 +68,22 @@ def blob_on_disk(path: str) -> Blob | None:
 class FileList:
     """Rows are kept as JSON in one buffer: millions of Python objects would be copied into every worker."""
 
-    def __init__(self, origin: str, *, needs_labels: bool, needs_text: bool = True, templates: Sequence[str] = ()):
+    def __init__(
+        self,
+        origin: str,
+        *,
+        needs_labels: bool,
+        needs_text: bool = True,
+        templates: Sequence[str] = (),
+        names_are_prompts: bool = True,
+        is_for_evaluation: bool = False,
+    ) -> None:
         self.origin = origin
         self.needs_labels = needs_labels  # for evaluation; otherwise each sample needs a caption
         self.needs_text = needs_text  # without it, an image is enough
-        self.templates = [template.replace("{}", "{c}") for template in templates]
+        self.templates = [template.replace("{}", "{c}") for template in templates if not columns_of(template)]
+        self.names_are_prompts = names_are_prompts  # otherwise labels only tell the classes apart
+        self.is_for_evaluation = is_for_evaluation
         self.problems: list[Problem] = []
         self.class_names: list[str] = []
         self._labels: dict[str, int] = {}
@@ -114,8 +132,14 @@ class FileList:
         if self._spool is None:
             self._spool = tempfile.NamedTemporaryFile(prefix="clipmill-")  # noqa: SIM115 (it lives as long as self)
         start = self._spool.tell()
-        shutil.copyfileobj(stream, self._spool)
-        self._spool.flush()
+        try:
+            shutil.copyfileobj(stream, self._spool)
+            self._spool.flush()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            where = tempfile.gettempdir()
+            raise ClipmillError(f"{where} has no room for the pictures of {self.origin}. Set TMPDIR.") from None
         return Blob(self._spool.name, start, self._spool.tell() - start)
 
     def finish(self) -> None:
@@ -180,6 +204,8 @@ class FileList:
             return "it has no label" if self.needs_labels else "it has no caption"
         if any(len(text) > MAX_CAPTION_CHARACTERS for text in texts):
             return f"its caption is over {MAX_CAPTION_CHARACTERS:,} characters"
+        if image.path.lower().endswith((".heic", ".heif")) and not find_spec("pillow_heif"):
+            return "it is a HEIC picture; install clipmill with the [heic] extra"
         if image.size > MAX_MEMBER_BYTES:
             return f"its picture is over {MAX_MEMBER_BYTES >> 20} MiB"
         return None if is_url(image.path) or os.access(image.path, os.R_OK) else "its picture may not be read"
@@ -207,5 +233,5 @@ def _as_json(value: object) -> object:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, bytes):
-        return value.hex()
+        return value.hex() if len(value) <= _MAX_BINARY_FIELD else None
     return value if value is None or isinstance(value, str | int) else str(value)

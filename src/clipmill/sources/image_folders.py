@@ -10,14 +10,18 @@ from clipmill.errors import DamagedSampleError, InputError
 from clipmill.options.common import DataOptions
 from clipmill.shards.members import split_extensions
 from clipmill.shards.patterns import is_shard_name
-from clipmill.sources.captions import MAX_CAPTION_CHARACTERS, non_empty_texts
+from clipmill.sources.captions import MAX_CAPTION_CHARACTERS, TEXT_MEMBER, Captions, as_list, non_empty_texts
+from clipmill.sources.class_folders import Folders, class_of_each, shared_levels
 from clipmill.sources.columns import USUAL_NAMES, plain
-from clipmill.sources.file_list import STRAY, Blob, FileList, is_image_name
+from clipmill.sources.file_list import RARE_EXTENSIONS, STRAY, Blob, FileList, is_image_name
+from clipmill.sources.splits import SplitChooser, is_split_name, standard_name
 from clipmill.sources.structured import parse_json
 from clipmill.terminal import track
 from clipmill.text_files import decode_caption
 
 _MAX_JSON_BYTES = 1 << 24
+# Pictures all the same, which count as lost.
+_UNREADABLE = ("jxl", "psd", "svg", "eps", "tga", "exr", "dcm", "dng", "cr2", "cr3", "nef", "arw", "raf", "orf", "rw2")
 
 
 def list_images(found: Iterable[tuple[str, Blob | None]], root: str, listing: FileList, options: DataOptions) -> None:
@@ -30,22 +34,30 @@ def list_images(found: Iterable[tuple[str, Blob | None]], root: str, listing: Fi
         if blob:
             files[name] = blob
     own_extensions = split_extensions(options.image_key)
-    images = sorted(name for name in files if is_image_name(name) or name.lower().rpartition(".")[2] in own_extensions)
+    pictures = {name for name in files if is_image_name(name) or _extension(name) in (*own_extensions, *_UNREADABLE)}
+    is_rare = {name: _extension(name) in {*RARE_EXTENSIONS, *_UNREADABLE} - {*own_extensions} for name in pictures}
+    converted = {os.path.splitext(name)[0] for name in pictures if not is_rare[name]}
+    images = sorted(name for name in pictures if not is_rare[name] or os.path.splitext(name)[0] not in converted)
+    unreadable = {name for name in images if is_rare[name] and _extension(name) in _UNREADABLE}
+    images = [name for name in images if name not in unreadable]
+    for name in sorted(unreadable):
+        listing.reject(os.path.join(root, name), f"clipmill cannot read .{_extension(name)}; convert it to JPEG or PNG")
     if not images:
+        if unreadable:
+            listing.check(0)
         raise InputError(f"There are no pictures in {listing.origin}, and no tar shards.")
-    sidecars = _Sidecars(files, images, options)
     by_class = listing.needs_labels or bool(listing.templates)
     reads_captions = listing.needs_text and not listing.needs_labels
-    paths = {name: _folders(name) for name in images}
-    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, zip(*paths.values(), strict=False))))
+    if reads_captions and len(listing.templates) < len(options.caption_template):
+        raise InputError(f"{listing.origin} has no columns for --caption-template. Use only {{c}}, the class.")
+    sidecars = _Sidecars(files, images, options)
+    paths = _of_chosen_splits({name: _folders(name) for name in images}, listing, options, by_class)
+    labels = class_of_each(paths, listing.origin, options.leaf_classes) if by_class else {}
 
-    for name in track(images, "reading captions", len(images)):
-        # The class is the first folder in which the paths differ; failing that, the one that they are all in.
-        folders = paths[name][shared:] or paths[name][-1:]
-        label = folders[0].replace("_", " ") if by_class and folders else None
+    for name in track(paths, "reading captions", len(paths)):
         try:
             captions, extras = sidecars.describe(name) if reads_captions else ([], {})
-            listing.add(os.path.join(root, name), name, files[name], captions, label or None, extras)
+            listing.add(os.path.join(root, name), name, files[name], captions, labels.get(name) or None, extras)
         except DamagedSampleError as error:
             listing.reject(os.path.join(root, name), str(error))
     if reads_captions and not by_class and not sidecars.found_a_caption:
@@ -53,8 +65,27 @@ def list_images(found: Iterable[tuple[str, Blob | None]], root: str, listing: Fi
             f"No picture in {listing.origin} has a .{sidecars.text_extensions[0]} file of its name. If its folders "
             "are classes, pass --caption-template 'a photo of a {c}'; if a table has the captions, give that instead."
         )
-    for name in sorted(files.keys() - set(images) - sidecars.used):
-        listing.reject(os.path.join(root, name), "it is neither a picture nor the caption of one", STRAY)
+    passed_over = {os.path.dirname(name) for name in images if name not in paths}
+    for name in sorted(files.keys() - set(images) - unreadable - sidecars.used):
+        if os.path.dirname(name) not in passed_over:
+            listing.reject(os.path.join(root, name), "it is neither a picture nor the caption of one", STRAY)
+
+
+def _of_chosen_splits(paths: Folders, listing: FileList, options: DataOptions, by_class: bool) -> Folders:
+    splits, level = SplitChooser(listing.origin, options.split, listing.is_for_evaluation), shared_levels(paths)
+    tops = {name: standard_name("".join(folders[level : level + 1])) for name, folders in paths.items()}
+    if not all(map(is_split_name, set(tops.values()))):
+        splits.report_none()
+        return paths
+    if by_class and not options.split:  # such classes are refused
+        return {name: folders[: level + 1] for name, folders in paths.items()}
+    kept = {name: folders[:level] + folders[level + 1 :] for name, folders in paths.items() if splits.keeps(tops[name])}
+    splits.report()
+    return kept
+
+
+def _extension(name: str) -> str:
+    return name.lower().rpartition(".")[2]
 
 
 def _folders(name: str) -> list[str]:
@@ -72,7 +103,7 @@ class _Sidecars:
         self.used: set[str] = set()
         self.found_a_caption = False
         self._files = files
-        self._fields = [name for name in (options.json_text_key or "").split(";") if name]
+        self._fields = Captions.from_options(options).json_fields
         self._by_lower_case = {name.lower(): name for name in files}
         self._by_base_name = defaultdict(list)
         # Beside a template, text elsewhere is more likely a detector's labels than a caption.
@@ -90,11 +121,13 @@ class _Sidecars:
             extras = None
         if not isinstance(extras, dict):
             raise DamagedSampleError(f"{json_name} is not a JSON object")
+        if text_name and TEXT_MEMBER in self._fields and TEXT_MEMBER not in extras:
+            extras[TEXT_MEMBER] = self._read(text_name, 4 * MAX_CAPTION_CHARACTERS)
         if text_name and not self._fields:
             captions = [self._read(text_name, 4 * MAX_CAPTION_CHARACTERS)]
         else:
             names = self._fields or [name for name in extras if plain(name) in USUAL_NAMES["caption"]]
-            captions = next(filter(None, (non_empty_texts(extras.get(name)) for name in names)), [])
+            captions = next(filter(None, (non_empty_texts(as_list(extras.get(name))) for name in names)), [])
         self.found_a_caption |= bool(captions)
         return captions, extras
 

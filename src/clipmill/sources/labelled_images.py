@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clipmill.errors import InputError
-from clipmill.options.common import ReadOptions
+from clipmill.options.common import TaskOptions
 from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.members import NeededMembers
 from clipmill.shards.patterns import find_shards
@@ -16,6 +16,8 @@ from clipmill.sources.autodetect import holds_shards, open_file_list
 from clipmill.sources.clip_benchmark import read_class_names, read_lines, shards_to_score, stated_type
 from clipmill.sources.file_list import IMAGE_EXTENSIONS
 from clipmill.sources.records import Record, Source, Team
+from clipmill.sources.splits import with_val_split
+from clipmill.sources.table_files import tables_at
 from clipmill.sources.tars import open_tars
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log
@@ -66,11 +68,11 @@ def numbers_of(record: Record, at_least: int = 1) -> list[float]:
 
 
 def open_labelled(
-    path: str, options: ReadOptions, team: Team, *, member: str | None = None, assumed_names: Sequence[str] = ()
+    path: str, options: TaskOptions, team: Team, *, member: str | None = None, assumed_names: Sequence[str] = ()
 ) -> LabelledImages:
     """`member` holds the labels in shards. A caller with `assumed_names` knows what numbered classes are."""
     root = place_of(path)
-    if not root.exists() and not (assumed_names and re.search(r"[{*?[]", path)):
+    if not root.exists() and not (re.search(r"[{*?[]", path) and (assumed_names or tables_at(path))):
         raise InputError(f"There is nothing at {path}. Give class folders, a table, or a folder with classnames.txt.")
     if not holds_shards(path):
         return _open_loose_files(root, options, names_are_prompts=not assumed_names)
@@ -90,8 +92,14 @@ def open_labelled(
     return LabelledImages(root.name, source, class_names, templates, is_multilabel=kind == "multilabel")
 
 
-def _open_loose_files(root: Place, options: ReadOptions, *, names_are_prompts: bool) -> LabelledImages:
-    listing = open_file_list(str(root), options, needs_labels=True, names_are_prompts=names_are_prompts)
+def _open_loose_files(root: Place, options: TaskOptions, *, names_are_prompts: bool) -> LabelledImages:
+    listing = open_file_list(
+        str(root),
+        with_val_split(options),
+        needs_labels=True,
+        names_are_prompts=names_are_prompts,
+        is_for_evaluation=True,
+    )
     if len(listing.class_names) < 2 and (len(listing) or root.is_dir()):
         raise InputError(f"{root} has fewer than two classes. Give a folder with a subfolder of pictures for each.")
     listing.check(options.max_damaged_fraction)

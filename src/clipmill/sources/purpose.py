@@ -7,13 +7,17 @@ from clipmill.options.common import TaskOptions
 from clipmill.shards.members import split_extensions
 from clipmill.shards.patterns import PIPE
 from clipmill.sources.archives import files_in_folder
-from clipmill.sources.autodetect import holds_shards, table_at
+from clipmill.sources.autodetect import holds_shards
+from clipmill.sources.caption_templates import columns_of
+from clipmill.sources.cells import value_at
 from clipmill.sources.clip_benchmark import stated_type
-from clipmill.sources.columns import ColumnChooser
-from clipmill.sources.file_list import is_image_name
-from clipmill.sources.tables import READERS
+from clipmill.sources.file_list import FileList, is_image_name
+from clipmill.sources.table_files import tables_at
+from clipmill.sources.tables import Table
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log
+
+_WORDS_IN_A_SENTENCE = 4
 
 
 def is_for_retrieval(path: str, options: TaskOptions) -> bool:
@@ -25,27 +29,40 @@ def is_for_retrieval(path: str, options: TaskOptions) -> bool:
     if holds_shards(path):
         kind = stated_type(root) if root.is_dir() else "retrieval"
         return kind == "retrieval" if kind else not (root / "classnames.txt").exists()
-    if table := table_at(root):
-        return _table_has_captions(table, options)
+    if tables := tables_at(path):
+        return _table_has_captions(tables[0], options)
     return not options.template and _most_images_have_captions(root, options)
 
 
-def _table_has_captions(table: Place, options: TaskOptions) -> bool:
-    def objection(*, needs_labels: bool) -> str | None:
+def _table_has_captions(path: Place, options: TaskOptions) -> bool:
+    def opened(*, needs_labels: bool) -> Table | str:
         try:
-            READERS[table.suffix.lower()](table, ColumnChooser(options, needs_labels))
+            return Table(path, options, FileList(str(path), needs_labels=needs_labels))
         except InputError as error:
             return str(error)
-        return None
 
     if options.csv_label_key or options.csv_caption_key:
         return not options.csv_label_key
-    to_labels, to_captions = objection(needs_labels=True), objection(needs_labels=False)
-    if to_labels and to_captions:
-        raise InputError("\n".join(dict.fromkeys([to_captions.partition("\n")[0], *to_labels.split("\n")])))
-    if not (to_labels or to_captions or options.template):
-        log.warning(f"{table} could hold labels or captions, and is read for labels. Pass --task retrieval if not.")
-    return bool(to_labels)
+    if any(map(columns_of, options.caption_template)):
+        return True
+    labelled, captioned = opened(needs_labels=True), opened(needs_labels=False)
+    if isinstance(labelled, str) and isinstance(captioned, str):
+        raise InputError("\n".join(dict.fromkeys([captioned.partition("\n")[0], *labelled.split("\n")])))
+    if isinstance(labelled, str) or isinstance(captioned, str) or options.template:
+        return isinstance(labelled, str)
+    guessed_label, guessed_caption = "label" in labelled.layout.guessed, "caption" in captioned.layout.guessed
+    if guessed_caption and not guessed_label:
+        return False
+    labels, captions = _texts(labelled, labelled.layout.label), _texts(captioned, captioned.layout.caption)
+    are_sentences = sum(len(text.split()) for text in captions) >= _WORDS_IN_A_SENTENCE * len(captions)
+    if are_sentences if labels == captions else guessed_label:
+        return True
+    log.warning(f"{path} could hold labels or captions, and is read for labels. Pass --task retrieval if not.")
+    return False
+
+
+def _texts(table: Table, column: str | None) -> list[str]:
+    return [str(value_at(row, column or "")) for row in table.sample]
 
 
 def _most_images_have_captions(root: Place, options: TaskOptions) -> bool:

@@ -1,39 +1,39 @@
-"""JSON, JSON Lines, COCO caption files, Parquet and Arrow, as rows."""
+"""JSON, JSON Lines and COCO caption files, as rows."""
 
+import contextlib
 import itertools
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from clipmill.errors import InputError, first_line
-from clipmill.sources.columns import ColumnChooser, Columns, plain
-from clipmill.sources.csv_tables import Row
+from clipmill.sources.cells import Cells, Contents, Number, Row, without_caption_number
+from clipmill.sources.columns import ColumnChooser, plain, unnamed
 from clipmill.sources.file_list import is_image_name
-from clipmill.storage.files import open_stream
+from clipmill.sources.splits import is_split_name
 from clipmill.storage.urls import Place
 from clipmill.text_files import open_text
 
 _ROWS_FOR_NAMES = 1000
-
-
-class Number(float):
-    """Remembers its spelling, so that the caption 1.50 stays as it was typed."""
-
-    def __new__(cls, text: str) -> "Number":
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
-
-    text: str
+_KEYS_TO_TRY = 20
+_TYPED_EXTRAS = [re.compile(rf'(?P<string>"(?:[^"\\]++|\\.)*+"?)|{extra}') for extra in (r"//.*", r",(?=\s*[\]}])")]
 
 
 def parse_json(text: str) -> Any:
+    """It may have what people type into JSON: // comments, and a comma after the last item."""
+    with contextlib.suppress(json.JSONDecodeError):
+        return json.loads(text, parse_float=Number, strict=False)
+    for pattern in _TYPED_EXTRAS:
+        text = pattern.sub(lambda match: match["string"] or " ", text)
     return json.loads(text, parse_float=Number, strict=False)
 
 
-def read_json(path: Place, chooser: ColumnChooser) -> tuple[Columns, Iterator[Row]]:
-    lines = ((n, line) for n, line in enumerate(open_text(path, chooser.options.csv_encoding), start=1) if line.strip())
+def read_json(path: Place, chooser: ColumnChooser) -> Contents:
+    lines = (
+        (n, line) for n, line in enumerate(open_text(path, chooser.options.csv_encoding), start=1) if _is_data(line)
+    )
     opening = list(itertools.islice(lines, 2))
     if len(opening) == 2 and _is_line_by_line(path, *(line for _, line in opening)):
         rows: Iterator[Row] = ((f"{path}, line {n}", _parse_line(line)) for n, line in itertools.chain(opening, lines))
@@ -41,31 +41,11 @@ def read_json(path: Place, chooser: ColumnChooser) -> tuple[Columns, Iterator[Ro
         rows = _document_rows(path, "".join(open_text(path, chooser.options.csv_encoding)), chooser)
     first_rows = list(itertools.islice(rows, _ROWS_FOR_NAMES))
     names = {plain(name): name for _, row in reversed(first_rows) if isinstance(row, dict) for name in row}
-    return chooser.choose(list(names.values()), str(path)), itertools.chain(first_rows, rows)
+    return Contents(list(names.values()), lambda text: itertools.chain(first_rows, () if text is None else rows))
 
 
-def read_arrow(path: Place, chooser: ColumnChooser) -> tuple[Columns, Iterator[Row]]:
-    _, first = next(arrow_rows(path), ("", {}))
-    return chooser.choose(list(first), str(path)), arrow_rows(path)
-
-
-def arrow_rows(path: Place) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Of a Parquet file, or of an Arrow stream as Hugging Face's `datasets` keeps in its cache."""
-    import pyarrow.ipc
-    import pyarrow.parquet
-
-    is_parquet = path.suffix.lower() == ".parquet"
-    try:
-        with path.open("rb") if is_parquet else open_stream(path) as file:
-            if is_parquet:
-                batches = pyarrow.parquet.ParquetFile(file).iter_batches(256, use_threads=False)
-            else:
-                batches = pyarrow.ipc.open_stream(file)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                yield f"{path}, row {number}", row
-    except (pyarrow.ArrowException, OSError) as error:
-        kind = "Parquet" if is_parquet else "an Arrow stream"
-        raise InputError(f"{path} does not read as {kind}: {first_line(error)}") from None
+def _is_data(line: str) -> bool:
+    return bool(line.strip()) and not line.lstrip().startswith("//")
 
 
 def _is_line_by_line(path: Place, first: str, second: str) -> bool:
@@ -89,21 +69,53 @@ def _document_rows(path: Place, text: str, chooser: ColumnChooser) -> Iterator[R
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {first_line(error)}.") from None
     if isinstance(document, dict):
-        lists = [each for each in document.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
         if isinstance(document.get("images"), list) and isinstance(document.get("annotations"), list):
             yield from _coco_rows(path, document)
             return
-        if any(map(is_image_name, document)):  # each image's name, with its caption or its fields
-            text_name = "label" if chooser.needs_labels else "caption"
-            document = [{"image": k, **(v if isinstance(v, dict) else {text_name: v})} for k, v in document.items()]
-        elif chooser.is_header(list(document)) and all(isinstance(v, dict | list) for v in document.values()):
-            document = _rows_of_columns(document)
-        else:
-            document = lists[0] if len(lists) == 1 and not chooser.is_header(list(document)) else [document]
+        document = _items_of(document, chooser)
     if not isinstance(document, list):
         raise InputError(f"{path} must hold a list of objects, one for each picture.")
-    for number, row in enumerate(document, start=1):
-        yield f"{path}, item {number}", row if isinstance(row, dict) else "it is not a JSON object"
+    for number, item in enumerate(document, start=1):
+        yield f"{path}, item {number}", _cells_of(item) if isinstance(item, dict | list) else "it is not a JSON object"
+
+
+def _items_of(document: dict[str, Any], chooser: ColumnChooser) -> list[Any]:
+    """The rows of an object, which may be keyed by picture, by column or by split, or may wrap a list."""
+    keys, values = list(document), document.values()
+    is_header = chooser.is_header(keys)
+    if any(is_image_name(without_caption_number(key)) for key in keys) or (
+        not is_header and any(map(chooser.is_on_disk, keys[:_KEYS_TO_TRY]))
+    ):
+        text_name = "label" if chooser.needs_labels else "caption"
+        return [{"image": k, **(v if isinstance(v, dict) else {text_name: v})} for k, v in document.items()]
+    if is_header:
+        return _rows_of_columns(document) if all(isinstance(value, dict | list) for value in values) else [document]
+    if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):  # pandas, by "split"
+        names = list(map(str, document["columns"]))
+        return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in document["data"]]
+    lists = {
+        key: items
+        for key, items in document.items()
+        if isinstance(items, list) and items and all(isinstance(item, dict | list) for item in items[:1])
+    }
+    if splits := list(filter(is_split_name, lists)):
+        return [
+            {"split": split} | _cells_of(item) if isinstance(item, dict | list) else item
+            for split in splits
+            for item in lists[split]
+        ]
+    if any(isinstance(value, str) and is_image_name(value) for value in values):  # a file of one row
+        return [document]
+    if lists:
+        return max(lists.values(), key=len)
+    if values and all(isinstance(value, dict) for value in values):
+        is_by_column = all(key.isdecimal() for value in values for key in itertools.islice(value, 1))
+        return _rows_of_columns(document) if is_by_column else list(values)
+    return _rows_of_columns(document) if all(isinstance(value, list) for value in values) else [document]
+
+
+def _cells_of(item: Cells | list[object]) -> Cells:
+    return item if isinstance(item, dict) else {unnamed(place): cell for place, cell in enumerate(item)}
 
 
 def _rows_of_columns(columns: dict[str, dict[str, object] | list[object]]) -> list[dict[str, object]]:

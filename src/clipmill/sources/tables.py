@@ -1,63 +1,116 @@
 """Adding a table's rows to a `FileList`."""
 
 import io
+import itertools
 import os
 import re
+from collections.abc import Iterator, Sequence
 
 from clipmill.errors import DamagedSampleError
 from clipmill.options.common import DataOptions
-from clipmill.sources.columns import ColumnChooser, Columns, plain
+from clipmill.sources.arrow_tables import read_arrow
+from clipmill.sources.caption_templates import CLASS, columns_of, fill
+from clipmill.sources.cells import Cells, Row, key_of, texts_in, value_at
+from clipmill.sources.columns import FLAGS, ColumnChooser, plain
 from clipmill.sources.csv_tables import read_delimited
 from clipmill.sources.file_list import Blob, FileList
 from clipmill.sources.locator import Locator
-from clipmill.sources.structured import Number, read_arrow, read_json
-from clipmill.storage.urls import Place
-from clipmill.terminal import track
+from clipmill.sources.picture_search import PictureSearch, names_in
+from clipmill.sources.splits import SplitChooser, split_in_path, standard_name
+from clipmill.sources.structured import read_json
+from clipmill.sources.table_files import ARROW, DELIMITED, JSON
+from clipmill.sources.table_layout import Layout, LayoutFinder
+from clipmill.storage.urls import Place, place_of
+from clipmill.terminal import log, track
 
-READERS = {
-    ".csv": read_delimited,
-    ".tsv": read_delimited,
-    ".tab": read_delimited,
-    ".txt": read_delimited,
-    ".json": read_json,
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-    ".parquet": read_arrow,
-    ".arrow": read_arrow,
-}
+READERS = dict.fromkeys(DELIMITED, read_delimited) | dict.fromkeys(JSON, read_json) | dict.fromkeys(ARROW, read_arrow)
+_SAMPLE_ROWS = 200
+_SAMPLE_ROWS_OF_ARROW = 16  # they may hold pictures
 
 
-def list_table(path: Place, listing: FileList, options: DataOptions) -> None:
-    columns, rows = READERS[path.suffix.lower()](path, ColumnChooser(options, listing.needs_labels, listing.needs_text))
-    locate = Locator([options.data_root] if options.data_root else _usual_roots(path))
-    for where, row in track(rows, f"reading {path.name}", None):
-        if isinstance(row, str):
-            listing.reject(where, row)
+class Table:
+    """A file whose first rows have been read, and whose columns are known."""
+
+    def __init__(self, path: Place, options: DataOptions, listing: FileList) -> None:
+        search, suffix = PictureSearch(path, options.data_root), path.suffix.lower()
+        chooser = ColumnChooser(
+            options, listing.needs_labels, listing.needs_text, listing.names_are_prompts, search.is_on_disk
+        )
+        contents = READERS[suffix](path, chooser)
+        opening = list(
+            itertools.islice(contents.rows(None), _SAMPLE_ROWS_OF_ARROW if suffix in ARROW else _SAMPLE_ROWS)
+        )
+        self.sample = [row for _, row in opening if isinstance(row, dict)]
+        self.layout = LayoutFinder(path, contents.names, self.sample, chooser).find(search, listing.is_for_evaluation)
+        self.locate = search.locator(self.layout.pictures.roots)
+        self._contents = contents
+
+    def rows(self) -> Iterator[Row]:
+        return self._contents.rows(self.layout.caption or self.layout.label or "")
+
+
+def list_tables(paths: Sequence[Place], listing: FileList, options: DataOptions) -> None:
+    splits = SplitChooser(listing.origin, options.split, listing.is_for_evaluation)
+    origin = place_of(listing.origin)
+    # Folders above the data set, or above a pattern's first wildcard, say nothing about its splits.
+    root = os.path.dirname(re.split(r"[{*?[]", listing.origin)[0])
+    if is_folder := origin.is_dir():
+        root = str(origin)
+    of_files = {path: "" if path == origin else split_in_path(str(path).removeprefix(root)) for path in paths}
+    if is_folder:
+        splits.default_among(of_files.values())
+    has_splits = is_split_by_file = any(of_files.values())
+    notes = set()
+    for path, split in of_files.items():
+        if is_split_by_file and not splits.keeps(split):
             continue
+        table = Table(path, options, listing)
+        column = None if is_split_by_file else table.layout.split
+        has_splits |= bool(column)
+        if (note := _describe_guesses(table.layout)) and note not in notes:
+            log.info(f"note: in {path}, {note}")
+            notes.add(note)
+        for where, row in track(table.rows(), f"reading {path.name}", None):
+            if isinstance(row, str):
+                listing.reject(where, row)
+            elif not column or splits.keeps(standard_name(value_at(row, column))):
+                _add_row(listing, where, row, table)
+    if has_splits:
+        splits.report()
+    else:
+        splits.report_none()
+
+
+def _describe_guesses(layout: Layout) -> str:
+    if not layout.guessed:
+        return ""
+    guesses = " and ".join(f"{column!r} is taken for the {role}" for role, column in layout.guessed.items())
+    return f"{guesses}. Is that wrong? Give {' or '.join(FLAGS[role] for role in layout.guessed)}."
+
+
+def _add_row(listing: FileList, where: str, row: Cells, table: Table) -> None:
+    """A row with several pictures gives a sample for each."""
+    layout = table.layout
+    try:
+        labels = texts_in(value_at(row, layout.label)) if layout.label else []
+        label = labels[0].strip() if labels else None
+        captions = texts_in(value_at(row, layout.caption)) if layout.caption else []
+        for template in layout.templates:
+            values = {name: ", ".join(texts_in(value_at(row, name))).strip() for name in columns_of(template)}
+            captions.append(fill(template, values | {CLASS: label or ""}))
+    except DamagedSampleError as error:
+        listing.reject(where, str(error))
+        return
+    used = {key_of(row, column) for column in (layout.pictures.column, layout.caption, layout.label) if column}
+    if "image" in layout.guessed and plain(layout.pictures.column).endswith("id"):
+        used.discard(layout.pictures.column)  # it may also be the key of a group
+    extras = {name: cell for name, cell in row.items() if name not in used}
+    for cell in names_in(row, layout.pictures) or [""]:
         try:
-            _add_row(listing, where, row, columns, locate)
+            name, image = image_in(cell, listing, table.locate)
+            listing.add(f"{where} ({name})", name, image, captions, label, extras)
         except DamagedSampleError as error:
             listing.reject(where, str(error))
-
-
-def _usual_roots(table: Place) -> list[str]:
-    """Beside the table; the working directory, as in open_clip; and where COCO keeps the images of a split."""
-    folder = table.parent
-    split = re.sub(r"^captions_", "", table.stem)
-    others = [folder / "images", *([folder / split, folder.parent / split] if split != table.stem else [])]
-    return [str(folder), os.getcwd(), *(str(other) for other in others if other.is_dir())]
-
-
-def _add_row(listing: FileList, where: str, row: dict[str, object], columns: Columns, locate: Locator) -> None:
-    def pop(column: str | None) -> object:
-        if not column:
-            return None
-        spellings = (name for name in row if plain(name) == plain(column))
-        return row.pop(column if column in row else next(spellings, ""), None)
-
-    cell, captions, labels = pop(columns.image), _texts(pop(columns.caption)), _texts(pop(columns.label))
-    name, image = image_in(cell, listing, locate)
-    listing.add(f"{where} ({name})", name, image, captions, labels[0].strip() if labels else None, row)
 
 
 def image_in(cell: object, listing: FileList, locate: Locator) -> tuple[str, Blob]:
@@ -68,16 +121,3 @@ def image_in(cell: object, listing: FileList, locate: Locator) -> tuple[str, Blo
     if not isinstance(name, str) or not name.strip():
         raise DamagedSampleError("it names no picture")
     return name.strip(), locate(name.strip())
-
-
-def _texts(cell: object) -> list[str]:
-    texts = []
-    for item in cell if isinstance(cell, list) else [cell]:
-        if isinstance(item, dict | list):
-            raise DamagedSampleError("its caption or label is not text")
-        if item is not None and item == item:  # pandas writes NaN for an empty cell
-            text = item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
-            if re.search("[\udc80-\udcff]", text):
-                raise DamagedSampleError("it is not in the encoding of the rest of the file")
-            texts.append(item.text if isinstance(item, Number) else text)
-    return texts

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import xxhash
 
 from clipmill.errors import DamagedSampleError, InputError
+from clipmill.sources.arrow_tables import arrow_rows
 from clipmill.sources.file_list import FileList
 from clipmill.sources.locator import Locator
-from clipmill.sources.structured import arrow_rows
 from clipmill.sources.tables import image_in
 from clipmill.storage.urls import Place
 
