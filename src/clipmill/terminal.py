@@ -46,6 +46,15 @@ class _StandardError(logging.Handler):
                 print(self.format(record), file=sys.stderr, flush=True)
 
 
+@contextmanager
+def muted(logger: logging.Logger) -> Iterator[None]:
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
 def show_logs() -> None:
     """Send the first process's log to standard error, unless the caller has given it a handler."""
     if log.level == logging.NOTSET:

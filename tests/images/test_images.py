@@ -149,8 +149,7 @@ def test_the_seed_alone_decides_the_augmentation(options):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_grey_scale_comes_with_its_probability_and_idle_keys_are_reported(logged):
-    augment = Augment(Augmentation(gray_scale_prob=0.25, re_prob=0.5), PREPROCESS)
+def test_grey_scale_comes_with_its_probability():
+    augment = Augment(Augmentation(gray_scale_prob=0.25), PREPROCESS)
     images = [augment(np.array(PHOTO), seed) for seed in range(400)]
     assert 75 < sum(torch.equal(image[..., 0], image[..., 1]) for image in images) < 125
-    assert "re_prob: no effect without use_timm" in logged[0]

@@ -101,6 +101,9 @@ class CheckpointStore:
             self.check_lock()
             self._link(BEST, elsewhere or self.path_of(step))
 
+    def best_step(self) -> int | None:
+        return next(filter(self._is_best, self.steps()), None)
+
     def forget_best(self) -> None:
         if self._has_best():
             (self.folder / BEST).unlink()

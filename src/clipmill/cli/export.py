@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="A",
         help="Export a WiSE-FT blend with this share of the trained weights",
     )
+    add("--best", action="store_true", help="Export the checkpoint that --best-metric kept, not the run's newest")
     add("--ema", action="store_true", help="Export the moving average of the weights that --ema-decay kept")
     add("--overwrite", action="store_true", help="Replace the files of an earlier export")
     add("--json", action="store_true", help="Print the result as JSON")
@@ -38,18 +39,22 @@ def run(arguments: argparse.Namespace) -> None:
 
     from clipmill.run.export_model import export_model
 
-    error = export_model(
+    error, step = export_model(
         config,
         library,
         folder,
         alpha=arguments.alpha,
         ema=arguments.ema,
         overwrite=arguments.overwrite,
+        best=arguments.best,
         allowed=arguments.allow_import,
     )
-    result = {"folder": str(folder), "format": library, "largest_difference": error}
+    result = {"folder": str(folder), "format": library, "largest_difference": error, "step": step}
     reader = "clipmill" if library in MODEL_KINDS else library
-    print(json.dumps(result) if arguments.json else f"{folder}: {reader} loads it, with embeddings within {error:.0e}")
+    line = f"{folder}: {reader} loads it, with embeddings within {error:.0e}"
+    if step is not None:
+        line += f". It holds step {step:,}"
+    print(json.dumps(result) if arguments.json else line)
 
 
 def _spelled(text: str) -> str:

@@ -1,8 +1,6 @@
 import argparse
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from clipmill.config.flags import add_train_flags, preselect, show_recipe_flags, typed_options
 from clipmill.config.layers import merge_layers
@@ -14,14 +12,16 @@ from clipmill.options.base import Options
 from clipmill.options.derived import recipe_family
 from clipmill.options.import_paths import is_import_path
 from clipmill.options.yaml_files import read_options, to_yaml
-from clipmill.terminal import is_first_process, log
+from clipmill.terminal import is_first_process, log, muted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (--model MODEL | --scale SCALE) --train-data DATA [options]"
     parser.add_argument("--config", metavar="FILE", help="Read options from a YAML file. Flags override it")
     parser.add_argument("--print-config", action="store_true", help="Print the options as YAML, and train nothing")
-    parser.add_argument("--dry-run", action="store_true", help="Check the data, print the plan, and train nothing")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="Check the options, data and model, print the plan, and train nothing"
+    )
     parser.add_argument("--world-size", type=int, metavar="N", help="With --dry-run, plan for N ranks")
     parser.add_argument("--json", action="store_true", help="Print the plan or the result as JSON")
     add_train_flags(parser)
@@ -36,7 +36,7 @@ def add_flags_of_recipe(parser: argparse.ArgumentParser, words: list[str]) -> No
     typed = typed_options(known)
     if not getattr(known, "config", None) and not typed.keys() & {"recipe", "method_type", "scale"}:
         return
-    with _logs_hidden():  # the notes on the flags come when they are parsed in earnest
+    with muted(log):  # the notes on the flags come when they are parsed in earnest
         config = config_of(known)
     family = recipe_family(config)
     show_recipe_flags(parser, family, RECIPE_OPTIONS[family])
@@ -91,9 +91,11 @@ def _imported_options(config: TrainConfig) -> type[Options] | None:
 
 
 def _plan(config: TrainConfig, world_size: int, *, as_json: bool) -> str:
+    from clipmill.run.dry_run import rehearse
     from clipmill.run.plan import format_summary, plan_alone
 
     plan = plan_alone(config, world_size)
+    rehearse(plan)
     return json.dumps(plan.as_json()) if as_json else "\n".join(format_summary(plan.summary()))
 
 
@@ -102,12 +104,3 @@ def _train(config: TrainConfig, *, as_json: bool) -> str:
 
     result = train(config)
     return json.dumps(vars(result) | {"finished": result.finished}, default=str) if as_json else str(result.folder)
-
-
-@contextmanager
-def _logs_hidden() -> Iterator[None]:
-    log.disabled = True
-    try:
-        yield
-    finally:
-        log.disabled = False

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from clipmill.config.layers import refuse_unknown
+from clipmill.config.model_folders import model_in_folder
 from clipmill.config.train_config import RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
 from clipmill.options.base import Defaults, Options, changed_among, flag_of, require_together, validated
 from clipmill.options.common import CommonOptions
 from clipmill.options.derived import is_pretrained, recipe_family
 from clipmill.options.import_paths import DATASET, is_import_path
-from clipmill.terminal import log
 
 
 def with_job_defaults(config: TrainConfig, imported: type[Options] | None) -> TrainConfig:
@@ -20,6 +20,7 @@ def with_job_defaults(config: TrainConfig, imported: type[Options] | None) -> Tr
     config = _with_imported_options(config, imported).model_copy(update={"recipe": family})
     group = RECIPE_OPTIONS[family]
     config = config.model_copy(update=group.model_changes(config))
+    config = config.model_copy(update=model_in_folder(config))
     defaults = _for_fine_tuning(config) | group.recipe_defaults(config)
     if config.fast:
         defaults["opt"] = "muon"
@@ -50,7 +51,6 @@ def _refuse_options_of_others(config: TrainConfig, family: str, imported: Collec
         belongs = f"{flag_of(name)} belongs to --recipe {' or '.join(owners)}"
         if name not in RECIPE_OPTIONS[owners[0]].tolerated:
             raise InputError(f"{belongs}, and does not apply to --recipe {family}. Change the recipe, or remove it.")
-        log.info(f"note: {belongs}, and has no effect here.")
 
 
 def _for_fine_tuning(config: CommonOptions) -> Defaults:

@@ -59,6 +59,8 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
 
 def _check(config: CommonOptions) -> None:
     if not config.train_data:
+        if data := config.val_data or config.zeroshot_data or config.imagenet_val or config.imagenet_v2:
+            raise InputError(f"Give --train-data to train. To evaluate only, run `clipmill eval MODEL --data {data}`.")
         raise InputError("Give --train-data (or --data-dir): tar shards, a table, or a folder of pictures.")
     upsampling_factors(config)
     require_together(config, {"split_key": "val_fraction"})

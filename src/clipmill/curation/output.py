@@ -1,5 +1,6 @@
 """The output folder of `pack` and `reshard`: resumable, and complete only once it has its manifest."""
 
+import errno
 import json
 import os
 import re
@@ -10,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from clipmill.errors import InputError, Problem, listing
+from clipmill.errors import ClipmillError, InputError, Problem, listing
 from clipmill.parallel import map_in_threads
 from clipmill.shards import index, manifest
 from clipmill.shards.layouts import Layout
@@ -23,6 +24,7 @@ from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log
 
 _NUMBERED = re.compile(r"\d+(\.tar|_stats\.json)")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SIDE_FILES = ("sizes.json", "meta.json", "sample_ids.npy", "missing_uids.txt", "classnames.txt", REJECTED)
 
 
@@ -55,7 +57,7 @@ class OutputFolder:
             yield stored
             return
         self._earlier_output()  # raises now, before any time goes into planning
-        with nullcontext() if self.shared else exclusive_use(self._work.parent):
+        with self._needing_room(), nullcontext() if self.shared else exclusive_use(self._work.parent):
             self._work.mkdir(parents=True, exist_ok=True)
             try:
                 yield None
@@ -104,6 +106,18 @@ class OutputFolder:
         written = manifest.read_manifest(self.path)
         assert written
         return written
+
+    @contextmanager
+    def _needing_room(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise ClipmillError(
+                f"Cannot write to {error.filename or self.path}: {error.strerror}. The finished shards are intact: "
+                "make room, and the same command continues after them."
+            ) from None
 
     @property
     def _work(self) -> Place:

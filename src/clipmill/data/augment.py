@@ -19,7 +19,6 @@ from clipmill.data.ramp import weakened
 from clipmill.images.crop import Box, crop_box
 from clipmill.images.decode import Pixels
 from clipmill.options.common import Augmentation
-from clipmill.terminal import log
 
 
 def resized_crop(pixels: Pixels, box: Box, size: tuple[int, int], interpolation: str) -> Tensor:
@@ -41,13 +40,6 @@ class Augment:
         self._interpolation = "bilinear" if preprocess["interpolation"] == "bilinear" else "bicubic"
         self._preprocess = preprocess
         self._timm = self._timm_transform()
-        if settings.use_timm:
-            unused = ["color_jitter_prob", "gray_scale_prob"]
-        else:
-            unused = ["re_prob", "re_count"] + ([] if settings.color_jitter_prob else ["color_jitter"])
-        if given := [key for key in unused if getattr(settings, key)]:
-            state = "with" if settings.use_timm else "without"
-            log.warning(f"--aug-cfg {', '.join(given)}: no effect {state} use_timm=True, as in open_clip.")
 
     def __call__(self, pixels: Pixels, seed: int) -> Tensor:
         if self._timm is not None:

@@ -31,7 +31,7 @@ class BatchSplit:
 
     @property
     def largest_micro_batch(self) -> int:
-        return len(self.micro_rows(0)[0])
+        return -(-len(self.rows(0)) // self.micro_batches)
 
     def rows(self, rank: int) -> range:
         return split_evenly(range(self.global_size), self.world_size)[rank]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import yaml
@@ -21,6 +21,7 @@ class Provenance:
     facts: RawOptions = field(default_factory=dict)  # steps, samples, and how the weights were chosen
     scores: Mapping[str, float] = field(default_factory=dict)
     about_scores: str = ""
+    base_models: Sequence[str] = ()
 
 
 def model_card(provenance: Provenance, export_format: ExportFormat) -> str:
@@ -29,6 +30,8 @@ def model_card(provenance: Provenance, export_format: ExportFormat) -> str:
         "pipeline_tag": export_format.pipeline,
         "tags": [*export_format.tags],
     }
+    if bases := provenance.base_models:
+        front["base_model"] = bases[0] if len(bases) == 1 else [*bases]
     defaults = TrainConfig().model_dump(mode="json")
     settings = {
         name: _without_places(value)

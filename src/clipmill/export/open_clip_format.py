@@ -14,6 +14,7 @@ from clipmill.export.export_format import ExportFormat
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import is_from_transformers
 from clipmill.models.from_open_clip import open_clip_errors
+from clipmill.models.tokenizer_fit import open_clip_pooling
 
 USAGE = """\
 import open_clip
@@ -32,6 +33,7 @@ def check(built: BuiltModel) -> None:
 
 def write(built: BuiltModel, folder: Path) -> None:
     architecture = built.save_companions(folder)
+    architecture["text_cfg"] |= open_clip_pooling(built.model)
     if "timm_model_name" in (vision := architecture["vision_cfg"]):
         vision["timm_model_pretrained"] = False
         if hasattr(built.model.visual.trunk, "pos_embed"):  # open_clip tells such a tower only of a forced size

@@ -88,6 +88,8 @@ def embed(folder: Path, images: list[Image.Image], texts: list[str]) -> tuple[Te
 
 def _own_config(built: BuiltFromTransformers) -> "PretrainedConfig":
     config, model = whole_config(built.architecture), built.model
+    if config.text_config.model_type == "clip_text_model":
+        config.text_config.eos_token_id = model.text_model.config.eos_token_id  # it may have been corrected
     if config.model_type == DUAL:
         inputs = torch.zeros(1, 3, *built.preprocess["size"]), built.tokenizer(["a"])
         for tower, sample in zip((model.vision_model, model.text_model), inputs, strict=True):

@@ -7,6 +7,8 @@ from clipmill.engine.stopwatch import Stopwatch
 from clipmill.parallel import usable_cores
 from clipmill.terminal import log
 
+loader_log = log.getChild("loader")
+
 _STARVED_SHARE = 0.25
 _STARVED_SECONDS = 30.0
 _MICROSECONDS = 1_000_000  # the ranks add up whole numbers
@@ -35,7 +37,9 @@ class Throughput:
         self._starved_seconds = (self._starved_seconds or 0) + seconds if is_starved else 0
         if self._starved_seconds >= _STARVED_SECONDS and not self._has_warned:
             self._has_warned = True
-            log.warning(f"The loader limits this run, which waits for data {share:.0%} of the time. {self._cure}.")
+            loader_log.warning(
+                f"The loader limits this run, which waits for data {share:.0%} of the time. {self._cure}."
+            )
 
 
 def describe_throughput(shares: Mapping[str, float], flops: float) -> str:

@@ -34,6 +34,7 @@ class BuiltModel(ABC):
     weights: str | None  # where they came from; None if they are random
     # In a run, builds the model anew as it was before the run's first step.
     start: Callable[[], "BuiltModel"] = field(default=_has_no_start, compare=False, kw_only=True)
+    misfit: str | None = field(default=None, kw_only=True)  # why the tokenizer does not suit the text tower
 
     @property
     @abstractmethod

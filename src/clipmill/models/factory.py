@@ -6,9 +6,11 @@ import open_clip
 from torch import Tensor
 
 from clipmill.contracts import Json
+from clipmill.errors import InputError
 from clipmill.models import from_open_clip, from_transformers
 from clipmill.models.built_model import BuiltModel, Skeleton, companions_on_disk
 from clipmill.options.common import ModelOptions
+from clipmill.terminal import log
 
 
 def read_architecture(options: ModelOptions, *, siglip: bool = False, cache_dir: str | None = None) -> Json:
@@ -17,10 +19,20 @@ def read_architecture(options: ModelOptions, *, siglip: bool = False, cache_dir:
 
 
 def build_model(
-    options: ModelOptions, *, siglip: bool = False, cache_dir: str | None = None, resuming: bool = False
+    options: ModelOptions,
+    *,
+    siglip: bool = False,
+    cache_dir: str | None = None,
+    resuming: bool = False,
+    needs_text: bool = True,
 ) -> BuiltModel:
     """With `resuming`, starting weights are not loaded: a checkpoint's are about to replace them."""
-    return _library_of(options).build_model(options, siglip, cache_dir, resuming)
+    built = _library_of(options).build_model(options, siglip, cache_dir, resuming)
+    if built.misfit and needs_text:
+        if not resuming:  # what a run has stored must still open
+            raise InputError(f"{options.model}: {built.misfit}")
+        log.warning(built.misfit)
+    return built
 
 
 def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None = None) -> Skeleton:
@@ -32,6 +44,8 @@ def rebuild_model(description: Json, weights: dict[str, Tensor], origin: str) ->
     with companions_on_disk(description["tokenizer_files"], origin) as folder:
         built = library.rebuild_model(description, folder, origin)
     built.model.load_state_dict(weights)
+    if built.misfit:
+        log.warning(built.misfit)
     return built
 
 
@@ -42,6 +56,12 @@ def is_from_transformers(architecture: Json) -> bool:
 def is_siglip(architecture: Json) -> bool:
     """Whether it trains with the sigmoid loss unless told otherwise. As in open_clip, none of that library's does."""
     return architecture.get("model_type") == "siglip"
+
+
+def has_logit_bias(architecture: Json) -> bool:
+    if is_from_transformers(architecture):
+        return is_siglip(architecture) or "logit_bias" in architecture.get("clipmill", {})
+    return architecture.get("init_logit_bias") is not None
 
 
 def is_generative(architecture: Json) -> bool:

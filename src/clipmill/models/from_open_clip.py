@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import open_clip
@@ -16,9 +17,11 @@ from torchvision.transforms import Compose
 
 from clipmill.contracts import Json
 from clipmill.errors import InputError, did_you_mean, first_line, missing_transformers
+from clipmill.images.aspect import within_aspect
 from clipmill.images.decode import visible_rgb
 from clipmill.models.built_model import BuiltModel, Skeleton, as_json
-from clipmill.models.weights import load_weights
+from clipmill.models.tokenizer_fit import fit_open_clip_pooling
+from clipmill.models.weights import load_weights, weights_file
 from clipmill.options.common import ModelOptions
 from clipmill.storage.urls import place_of
 
@@ -46,7 +49,8 @@ class BuiltFromOpenClip(BuiltModel):
 
 def evaluation_transform(preprocess: Json) -> Callable[[Image.Image], torch.Tensor]:
     settings = open_clip.transform.PreprocessCfg(**preprocess)
-    return Compose([visible_rgb, open_clip.transform.image_transform_v2(settings, is_train=False)])
+    shorten = partial(within_aspect, resize_mode=settings.resize_mode)
+    return Compose([visible_rgb, shorten, open_clip.transform.image_transform_v2(settings, is_train=False)])
 
 
 def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None) -> Json:
@@ -60,6 +64,9 @@ def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None
             file = fetch(name.removeprefix("hf-hub:"), filename="open_clip_config.json", cache_dir=cache_dir)
             place = f"local-dir:{Path(file).parent}"
         architecture = open_clip.get_model_config(place)
+        if architecture is None and Path(name).exists():
+            cure = f"For bare weights, name their architecture: --model NAME --pretrained {name}"
+            raise InputError(f"--model {name} is not a run, nor a folder with a model's configuration. {cure}.")
         if architecture is None:
             hint = did_you_mean(name, open_clip.list_models())
             raise InputError(f"--model {name} is not an open_clip name, local-dir:DIR, hf-hub:REPO or hf:NAME.{hint}")
@@ -110,7 +117,8 @@ def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resu
         tokenizer = open_clip.get_tokenizer(name, context_length=options.force_context_length, cache_dir=cache_dir)
     if file:
         load_weights(model, file)
-    return BuiltFromOpenClip(model, tokenizer, architecture, options.pretrained or (name if own_weights else None))
+    weights = options.pretrained or (name if own_weights else None)
+    return BuiltFromOpenClip(model, tokenizer, architecture, weights, misfit=fit_open_clip_pooling(model, tokenizer))
 
 
 def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) -> Skeleton:
@@ -135,7 +143,9 @@ def rebuild_model(description: Json, companions: Path, origin: str) -> BuiltMode
     name = f"local-dir:{companions}"
     with open_clip_errors(origin):
         model = open_clip.create_model(name, load_weights=False, pretrained_text=False, force_image_size=size)
-        return BuiltFromOpenClip(model, open_clip.get_tokenizer(name), description["model_cfg"], origin)
+        tokenizer = open_clip.get_tokenizer(name)
+    misfit = fit_open_clip_pooling(model, tokenizer)
+    return BuiltFromOpenClip(model, tokenizer, description["model_cfg"], origin, misfit=misfit)
 
 
 def locate_weights(name: str, pretrained: str | None) -> tuple[str | None, str | None]:
@@ -144,12 +154,12 @@ def locate_weights(name: str, pretrained: str | None) -> tuple[str | None, str |
         return None, None
     if open_clip.is_pretrained_cfg(name.replace("/", "-"), pretrained):
         return pretrained, None
-    if "/" not in pretrained and not Path(pretrained).is_file():
+    if "/" not in pretrained and not Path(pretrained).exists():
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
         raise InputError(f"--pretrained {pretrained} is neither a file nor a tag of {name}. Its tags: {tags}.")
-    if not place_of(pretrained).is_file():
+    if not place_of(file := weights_file(pretrained)).is_file():
         raise InputError(f"There is no file of weights at {pretrained}.")
-    return None, pretrained
+    return None, file
 
 
 def _forced_shape(options: ModelOptions) -> Json:

@@ -23,10 +23,12 @@ from torch import Tensor, nn
 
 from clipmill.contracts import Json
 from clipmill.errors import InputError, first_line, listing, missing_transformers
+from clipmill.images.aspect import within_aspect
 from clipmill.images.decode import visible_rgb
 from clipmill.models.built_model import BuiltModel, Skeleton, as_json
 from clipmill.models.image_processors import ImageProcessor, apply_image_options, preprocess_of
-from clipmill.models.weights import load_weights
+from clipmill.models.tokenizer_fit import fit_transformers_pooling, with_trained_case
+from clipmill.models.weights import load_weights, weights_file
 from clipmill.options.base import flag_of
 from clipmill.options.common import ModelOptions
 from clipmill.terminal import log
@@ -59,7 +61,7 @@ class BuiltFromTransformers(BuiltModel):
 
     @property
     def transform(self) -> Callable[[Image.Image], Tensor]:
-        return partial(_process, self.image_processor)
+        return partial(_process, self.image_processor, self.preprocess["resize_mode"])
 
     def save_companions(self, folder: Path) -> Json:
         self.tokenizer.inner.save_pretrained(folder)
@@ -104,7 +106,7 @@ def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resu
         processor = _image_processor(vision, architecture, options, cache_dir)
         model = _assemble(architecture, *stored, cache_dir=cache_dir, joined=bool(options.vision_model))
     if options.pretrained and not resuming:
-        load_weights(model, options.pretrained)
+        load_weights(model, weights_file(options.pretrained))
     weights = options.pretrained or (options.model if any(stored) else None)
     return _complete(model, tokenizer, processor, architecture, weights)
 
@@ -345,20 +347,22 @@ def _complete(
     architecture: Json,
     weights: str | None,
 ) -> BuiltModel:
+    tokenizer = with_trained_case(tokenizer, model.text_model)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     if len(tokenizer) > (known := model.text_model.config.vocab_size):
         raise InputError(
             f"The tokenizer has {len(tokenizer):,} tokens, and the text encoder {known:,}. Check --tokenizer."
         )
+    misfit = fit_transformers_pooling(model.text_model, tokenizer)
     tokenizer.model_max_length = _context_length(model, architecture, tokenizer)
     tokenizer.init_kwargs.pop("max_length", None)  # a processor would pad and cut to that instead
     # CLIP's tower is causal, and SigLIP's was trained to attend to its padding.
     if not model.text_model.config.model_type.startswith(("clip", "siglip")):
         model.mask_token = tokenizer.pad_token_id
     words = TransformersTokenizer(tokenizer, tokenizer.model_max_length)
-    return BuiltFromTransformers(model, words, architecture, weights, processor)
+    return BuiltFromTransformers(model, words, architecture, weights, processor, misfit=misfit)
 
 
-def _process(processor: ImageProcessor, image: Image.Image) -> Tensor:
-    return processor(images=visible_rgb(image), return_tensors="pt")["pixel_values"][0]
+def _process(processor: ImageProcessor, resize_mode: str, image: Image.Image) -> Tensor:
+    return processor(images=within_aspect(visible_rgb(image), resize_mode), return_tensors="pt")["pixel_values"][0]

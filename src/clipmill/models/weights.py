@@ -1,6 +1,7 @@
 """Loading files of weights, whoever wrote them, without running their pickles."""
 
 import contextlib
+import os
 import pickle
 import re
 import tempfile
@@ -10,18 +11,48 @@ from pathlib import Path
 import open_clip
 import torch
 import xxhash
+from safetensors import safe_open
 
 from clipmill.errors import ClipmillError, InputError, first_line, listing
-from clipmill.storage.files import on_disk
+from clipmill.storage.files import entries_of, on_disk
+from clipmill.storage.urls import place_of
 from clipmill.towers.transformers_towers import TransformersModel
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
+# In order of preference: a run's, then the usual names of open_clip and transformers.
+_USUAL_FILES = (
+    *("checkpoints/epoch_latest.pt", "epoch_latest.pt"),
+    *("open_clip_model.safetensors", "open_clip_pytorch_model.bin", "model.safetensors", "pytorch_model.bin"),
+)
+
+
+def weights_file(path: str) -> str:
+    """The path itself, or the weights in it if it is a run folder or a folder of weights."""
+    folder = place_of(path)
+    if folder.is_file() or not folder.is_dir():
+        return path
+    for name in (*_USUAL_FILES, "weights.pt"):
+        if (folder / name).is_file():
+            return str(folder / name)
+    homes = [home for home in (folder, folder / "checkpoints") if home.is_dir()]
+    files = sorted(
+        str(home / each.name) for home in homes for each in entries_of(home) if each.name.endswith(_SUFFIXES)
+    )
+    if len(files) == 1:
+        return files[0]
+    if not files:
+        raise InputError(f"There is no file of weights in {path}. Give a run folder, an export, or the file itself.")
+    cure = f"Pass --model hf:{path}" if (folder / "config.json").is_file() else "Name one"
+    raise InputError(f"{path} has several files of weights. {cure}:{listing(files, 5)}")
 
 
 def load_weights(model: torch.nn.Module, path: str) -> None:
     """open_clip's models go through open_clip, which converts layouts and resizes position embeddings."""
     try:
         with tempfile.TemporaryDirectory() as scratch, on_disk(path) as local:
+            _refuse_torchscript(local, path)
+            _refuse_other_library(model, str(local), path)
             file = _unwrapped(str(local), Path(scratch))
             if isinstance(model, TransformersModel):
                 unmatched = model.load_state_dict(open_clip.factory.load_state_dict(file), strict=False)
@@ -56,6 +87,36 @@ def digest_of(model: torch.nn.Module) -> str:
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()
+
+
+def _refuse_torchscript(local: Path, path: str) -> None:
+    if not zipfile.is_zipfile(local):
+        return
+    with zipfile.ZipFile(local) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise InputError(
+                f"{path} is a TorchScript program, as OpenAI's CLIP files are, and loading one can run code. "
+                "Pass --pretrained openai with a -quickgelu model, such as --model ViT-B-32-quickgelu. "
+                "Or, if you trust the file, save the tensors of `torch.jit.load(FILE).state_dict()` alone."
+            )
+
+
+def _refuse_other_library(model: torch.nn.Module, local: str, path: str) -> None:
+    if local.endswith((".npz", ".npy")):
+        return
+    if local.endswith(".safetensors"):
+        with safe_open(local, "pt") as file:
+            names = file.keys()
+    else:
+        names = _stored_tensors(local)
+    towers = {_WRAPPERS.sub("", name).partition(".")[0] for name in names}
+    own = {name for name, _ in model.named_children()}
+    if "vision_model" in towers and "visual" in own:
+        cure = f"Pass --model hf:{os.path.dirname(path) or '.'}, the folder with their config.json, and no --pretrained"
+        raise InputError(f"The weights in {path} are in transformers' format, and --model is open_clip's. {cure}.")
+    if "visual" in towers and "vision_model" in own:
+        cure = "Give --model their architecture's open_clip name, or local-dir:DIR"
+        raise InputError(f"The weights in {path} are in open_clip's format, and --model is transformers'. {cure}.")
 
 
 def _unwrapped(path: str, scratch: Path) -> str:

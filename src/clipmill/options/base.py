@@ -1,7 +1,7 @@
 """What every group of options is made of."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
@@ -12,6 +12,13 @@ Group = TypeVar("Group", bound="Options")
 # Options as people wrote them or as a file stores them: not yet checked.
 RawOptions = Mapping[str, Any]
 Defaults = dict[str, object]
+
+
+class NoEffect(NamedTuple):
+    """Options that a run does not use, whether or not they were given."""
+
+    names: Sequence[str]
+    reason: str  # follows "has no effect"
 
 
 class Options(BaseModel):

@@ -1,13 +1,13 @@
 """The options that every recipe shares, in groups. Flags, YAML keys and help all derive from these classes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from clipmill.errors import InputError
-from clipmill.options.base import Defaults, Options, RawOptions, option, parameters
+from clipmill.options.base import Defaults, NoEffect, Options, RawOptions, option, parameters
 from clipmill.options.values import (
     COMMA_SEPARATED,
     KEY_VALUE_PAIRS,
@@ -334,6 +334,13 @@ class CommonOptions(
 
     # Options of a recipe that other recipes note and ignore. They refuse the rest.
     tolerated: ClassVar[Sequence[str]] = ()
+    # Common options that the recipe puts to a use of its own, so that they are never noted as having no effect.
+    also_reads: ClassVar[Sequence[str]] = ()
+
+    @classmethod
+    def without_effect(cls, config: Self) -> Iterator[NoEffect]:
+        """Common options that the recipe ignores. A run notes those that were given."""
+        return iter(())
 
     @classmethod
     def own_options(cls) -> list[str]:

@@ -1,6 +1,6 @@
 """What a training method gives the run. `run` looks a recipe up by name, and knows nothing else about it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -151,3 +151,5 @@ class Recipe(Generic[Config]):
     survey: Callable[[Config, Callable[[], Iterator[Record]]], dict[str, str]] | None = None
     # For --val-fraction: from all the data, what is left to train on, and the evaluation of the rest.
     hold_out: Callable[[Config, TrainingData, Team], tuple[TrainingData, Evaluation]] | None = None
+    # Given the model's architecture, what is unwise about the options. A dry run gives these too.
+    warnings: Callable[[Config, Json], Iterable[str]] | None = None

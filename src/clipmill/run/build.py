@@ -8,7 +8,6 @@ import torch
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor
 
-from clipmill.checkpoint.contents import EMA_WEIGHTS, Checkpoint
 from clipmill.checkpoint.download import fetch
 from clipmill.contracts import Augmenting, Objective, ParameterGroup, TrainState, Weights
 from clipmill.distributed import World
@@ -18,7 +17,7 @@ from clipmill.engine.grad_cache import GradCache
 from clipmill.engine.loss_scaler import LossScaler
 from clipmill.engine.muon import with_muon
 from clipmill.engine.optimizers import create_optimizer, decay_groups
-from clipmill.engine.precision import compute_dtype, is_emulated
+from clipmill.engine.precision import compute_dtype
 from clipmill.engine.update import Update
 from clipmill.errors import InputError
 from clipmill.models.built_model import BuiltModel
@@ -31,7 +30,6 @@ from clipmill.run.export_model import check_export
 from clipmill.run.plan import RunPlan
 from clipmill.run.resume import build_start, check_pretrained, check_same_preprocessing, check_same_start
 from clipmill.storage.urls import place_of
-from clipmill.terminal import log
 from clipmill.towers.blocks import repeated_blocks
 from clipmill.towers.tower import ClipModel
 
@@ -51,8 +49,7 @@ class BuiltRun:
 
 def build_run(plan: RunPlan, world: World) -> BuiltRun:
     config = plan.config
-    built = _prepare_model(plan, world)
-    check_export(config, built)
+    built = prepare_model(plan, world)
     start_digest = _start_digest(plan, built, world)
     built = replace(built, start=partial(_rebuild_start, plan, start_digest))
     blend = _open_blender(plan, built)
@@ -73,12 +70,9 @@ def build_run(plan: RunPlan, world: World) -> BuiltRun:
     groups = _parameter_groups(config, method, weights)
     if is_sharded:
         groups = shard(method.objective, groups, world)
-    elif config.fsdp:
-        log.info("note: in a single process, --fsdp changes only the form of the checkpoints.")
     update = _build_update(plan, method.objective, weights, create_optimizer(groups, config), world)
     state = TrainState(weights, update.optimizer, update.loss_scaler, ema=update.ema)
     if plan.checkpoint:
-        _mention_changed_ema(config.ema_decay, plan.checkpoint)
         plan.checkpoint.restore(state)
     if method.set_up:
         method.set_up(whole_model({}), world)
@@ -89,7 +83,8 @@ def device_name(world: World) -> str:
     return torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
 
 
-def _prepare_model(plan: RunPlan, world: World) -> BuiltModel:
+def prepare_model(plan: RunPlan, world: World) -> BuiltModel:
+    """Built and checked, with its starting weights unless a checkpoint is to replace them."""
     config = plan.config
     torch.manual_seed(config.seed)
     if own := plan.recipe.own_model:
@@ -99,10 +94,9 @@ def _prepare_model(plan: RunPlan, world: World) -> BuiltModel:
         built = _named_model(plan, world)
     if plan.checkpoint:
         check_same_preprocessing(built.preprocess, plan.checkpoint)
+    check_export(config, built)
     if plan.split.recompute:
         built.model.set_grad_checkpointing()
-    if config.use_bn_sync and world.device.type != "cuda":
-        log.info("note: --use-bn-sync has no effect on the CPU, where SyncBatchNorm does not exist.")
     wants_sync = plan.recipe.syncs_batch_norm if config.use_bn_sync is None else config.use_bn_sync
     if wants_sync and world.device.type == "cuda" and world.is_distributed:
         convert_sync_batchnorm(built.model)  # torch's version would drop the activations inside timm's norms
@@ -130,16 +124,7 @@ def _build_update(
 ) -> Update:
     config = plan.config
     dtype = compute_dtype(config.precision)
-    if not config.precision.startswith(("amp", "fp32")):
-        log.info(f"note: --precision {config.precision} computes in {dtype}, but the weights stay in float32.")
-    if is_emulated(world.device, dtype):
-        log.warning(
-            f"This CPU has no instructions for {dtype}, so --precision {config.precision} is several times slower "
-            "than float32, or worse. Pass --precision fp32."
-        )
     static_graph = config.ddp_static_graph and plan.split.micro_batches == 1 and not config.fsdp
-    if config.ddp_static_graph and not static_graph:
-        log.info("note: --ddp-static-graph has no effect with accumulation or --fsdp.")
     grad_cache = GradCache(objective, world, plan.split, dtype, config.seed)
     loss_scaler = LossScaler(scales_loss=dtype == torch.float16).to(world.device)
     ema = EMA(weights.parameters(), config.ema_decay, world.device) if config.ema_decay else None
@@ -163,16 +148,6 @@ def _start_digest(plan: RunPlan, built: BuiltModel, world: World) -> str | None:
     if plan.checkpoint:
         return plan.checkpoint.facts.start_digest
     return world.on_main(lambda: digest_of(built.model)) if plan.start.weights or built.weights else None
-
-
-def _mention_changed_ema(decay: float | None, checkpoint: Checkpoint) -> None:
-    if decay and EMA_WEIGHTS not in checkpoint.contents:
-        log.info(f"note: the average of the weights begins now, after step {checkpoint.step:,}.")
-    elif not decay and EMA_WEIGHTS in checkpoint.contents:
-        log.warning(
-            f"{checkpoint.path} has an average of the weights, which later checkpoints will lack. "
-            f"Pass --ema-decay {checkpoint.facts.config['ema_decay']} to keep it."
-        )
 
 
 def _summary(plan: RunPlan, built: BuiltModel, weights: Weights, world: World) -> dict[str, str]:

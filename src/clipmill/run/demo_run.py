@@ -7,6 +7,7 @@ from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
 from clipmill.config.train_config import TrainConfig
 from clipmill.errors import ClipmillError
+from clipmill.hooks.throughput import loader_log
 from clipmill.options.base import RawOptions
 from clipmill.options.common import ModelOptions
 from clipmill.options.derived import import_paths_in
@@ -19,9 +20,10 @@ from clipmill.run.folder import RunFolder
 from clipmill.run.load import open_model
 from clipmill.run.trainer import train
 from clipmill.storage.lock import exclusive_use
-from clipmill.terminal import log
+from clipmill.terminal import log, muted
 
 
+@muted(loader_log)  # its models are so small that loading takes much of a step, whatever the user does
 def run_demo(typed: TrainConfig, folder: Path) -> tuple[Demo, dict[int, float], list[str]]:
     """Returns the demo, its metric by step, and its lines about the trained model. `typed` overrides its options."""
     recipe, data = find_recipe(typed), folder / "data"

@@ -1,11 +1,9 @@
 """Everything about a run that is known before a model is built. `--dry-run` prints this."""
 
 import glob
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 import torch
 
@@ -24,11 +22,13 @@ from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions, Evaluatio
 from clipmill.recipes.lookup import find_recipe
 from clipmill.recipes.recipe import Evaluation, Recipe
 from clipmill.report.scores import AVERAGED, PREFIX
+from clipmill.run.advice import advise, mention_changed_ema
 from clipmill.run.datacomp import info_pickle
 from clipmill.run.folder import RunFolder
 from clipmill.run.memory import GIB, Memory, fit_batch
-from clipmill.run.resume import Start, adopt_stored_options, check_same_run, open_start
+from clipmill.run.resume import Start, adopt_stored_options, check_same_run, open_start, refuse_foreign_folder
 from clipmill.run.run_data import open_split_data, survey_data
+from clipmill.run.run_length import epoch_samples, schedule_of, total_steps
 from clipmill.schedules import Cadence, Schedule
 from clipmill.terminal import log
 
@@ -75,7 +75,9 @@ class RunPlan:
         ]
 
     def every_epochs(self, epochs: int) -> Cadence:
-        return Cadence(epochs * _epoch_samples(self.config, self.data, self.total_samples), self.split.global_size)
+        return Cadence(
+            epochs * epoch_samples(self.config, len(self.data.source), self.total_samples), self.split.global_size
+        )
 
     @property
     def saving_cadence(self) -> Cadence:
@@ -185,14 +187,16 @@ def plan_run(
     config = config.model_copy(update={"global_batch_size": global_size, "read_run": read_run})
 
     split, memory = fit_batch(config, recipe, world, world_size, checkpoint.facts if checkpoint else None)
-    schedule = _schedule(config, global_size, data)
+    schedule = schedule_of(config, global_size, len(data.source))
     if checkpoint:
         check_same_run(config, data.describe(), architecture, schedule.total_steps, checkpoint)
+        mention_changed_ema(config.ema_decay, checkpoint)
     else:
         locate_weights(config.model, config.pretrained)
         _mention_similar_runs(folder)
     evaluations = [*recipe.open_evaluations(config, world), *held_out]
     best = _best_metric(config, evaluations, recipe.best_metric)
+    advise(config, recipe, architecture, split, len(evaluations), world)
     seen = schedule.total_steps * global_size
     survey = world.on_main(lambda: survey_data(config, recipe, data, evaluations, checkpoint, seen))
     plan = RunPlan(
@@ -207,6 +211,7 @@ def plan_alone(config: TrainConfig, world_size: int) -> RunPlan:
     has_gpu = config.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", 0) if has_gpu or (config.device_memory and config.device != "cpu") else "cpu"
     folder = RunFolder.of(config)
+    refuse_foreign_folder(config, folder)
     return plan_run(config, find_recipe(config), folder, World(torch.device(device)), world_size)
 
 
@@ -214,8 +219,8 @@ def augmentation_ramp(config: CommonOptions, data: TrainingData) -> Ramp | None:
     if config.aug_ramp_start is None and config.aug_ramp_epochs is None:
         return None
     batch_size = resolved(config.global_batch_size)
-    total = _total_steps(config, batch_size, data) * batch_size
-    epoch = _epoch_samples(config, data, total)
+    total = total_steps(config, batch_size, len(data.source)) * batch_size
+    epoch = epoch_samples(config, len(data.source), total)
     first = (config.aug_ramp_start or 0) * epoch
     last = total if config.aug_ramp_epochs is None else first + config.aug_ramp_epochs * epoch
     return Ramp(first, last, batch_size)
@@ -263,35 +268,3 @@ def _mention_similar_runs(folder: RunFolder) -> None:
         saved = folder.path.parent.glob(f"{glob.escape(derived[1])}{'?' * 8}/checkpoints")
         if others := sorted(path.parent.name for path in saved if path.parent != folder.path):
             log.info(f"note: these options start a new run. To continue another, pass its --name:{listing(others, 5)}")
-
-
-def _epoch_samples(config: CommonOptions, data: TrainingData, total_samples: int) -> int:
-    """Under `--num-checkpoints` an epoch is a share of the run, as in DataComp."""
-    if config.num_checkpoints:
-        return -(-total_samples // config.num_checkpoints)
-    return config.train_num_samples or len(data.source)
-
-
-def _steps_in(epochs: float, epoch_samples: int, batch_size: int) -> int:
-    return math.floor(Fraction(str(epochs)) * epoch_samples / batch_size)  # as typed: 0.29 is not 0.28999...
-
-
-def _total_steps(config: CommonOptions, batch_size: int, data: TrainingData) -> int:
-    by_epochs = _steps_in(config.epochs, config.train_num_samples or len(data.source), batch_size)
-    return config.max_steps or (config.total_samples // batch_size if config.total_samples else by_epochs)
-
-
-def _schedule(config: CommonOptions, batch_size: int, data: TrainingData) -> Schedule:
-    steps = _total_steps(config, batch_size, data)
-    if not steps:
-        raise InputError(f"The run is shorter than one batch of {batch_size:,}. Lengthen it, or lower the batch size.")
-    if (config.epochs_cooldown or config.cooldown_steps) and config.lr_scheduler != "const-cooldown":
-        log.info("note: a cooldown has no effect without --lr-scheduler const-cooldown.")
-    if config.skip_scheduler:
-        return Schedule("const", config.lr, 0, steps)
-    cooldown = _steps_in(config.epochs_cooldown or 0, _epoch_samples(config, data, steps * batch_size), batch_size)
-    cooldown = cooldown or config.cooldown_steps or 0
-    warmup = config.warmup if config.warmup_ratio is None else math.ceil(config.warmup_ratio * steps)
-    return Schedule(
-        config.lr_scheduler, config.lr, warmup, steps, cooldown, config.lr_cooldown_end, config.lr_cooldown_power
-    )

@@ -1,7 +1,9 @@
 """Where a launch starts, and whether it may continue what it finds there."""
 
+import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,13 +11,15 @@ import torch
 
 from clipmill.checkpoint.contents import Checkpoint
 from clipmill.checkpoint.discovery import ALONE, open_named, open_newest
+from clipmill.checkpoint.foreign import foreign_checkpoints
+from clipmill.checkpoint.store import BEST, LATEST
 from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
 from clipmill.contracts import Json
 from clipmill.distributed import World
 from clipmill.errors import InputError, listing
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_model
-from clipmill.models.weights import digest_of
+from clipmill.models.weights import digest_of, weights_file
 from clipmill.options.base import flag_of, names_where
 from clipmill.options.common import CommonOptions, ModelOptions
 from clipmill.run.folder import RunFolder
@@ -34,6 +38,20 @@ _JUDGED_BY_RESULT = ("train_data", "data_root", "subset", "train_data_upsampling
 class Start:
     weights: str | None = None  # bare weights that this launch starts from
     origin: str | None = None  # the file that --resume last started this run from
+
+
+def refuse_foreign_folder(config: TrainConfig, folder: RunFolder) -> None:
+    """A run may start among another trainer's checkpoints only from one of them, and if it replaces none."""
+    found = [path for store in folder.stores for path in foreign_checkpoints(store)]
+    if not found or any(store.steps() for store in folder.stores):
+        return
+    starts_from_one = not {config.resume, config.pretrained}.isdisjoint(map(str, found))
+    if not starts_from_one or any(path.name in (LATEST, BEST) for path in found):
+        raise InputError(
+            f"{folder.path} holds checkpoints that clipmill cannot resume, such as another trainer's:"
+            f"{listing([path.name for path in found], 3)}\n"
+            f"Give another --name. To start from their weights, add --pretrained {found[-1]}."
+        )
 
 
 def open_start(config: TrainConfig, folder: RunFolder, world: World) -> tuple[Start, Checkpoint | None]:
@@ -119,13 +137,12 @@ def build_start(config: CommonOptions, cache_dir: str | None) -> BuiltModel:
 
 
 def check_pretrained(path: str | None, built: BuiltModel) -> None:
-    """If the starting weights are in a checkpoint of ours, verify it, and compare what it says of its model."""
-    if path and os.path.isfile(path) and (checkpoint := open_named(Path(path), ALONE, to_resume=False)):
-        stored = checkpoint.facts.model
+    """Compare the model with what its starting weights say of theirs. A checkpoint of ours is also verified."""
+    if path and os.path.exists(path) and (stored := _description_beside(path)):
         before, now = (
             {**preprocess, "size": None, "quick_gelu": bool(architecture.get("quick_gelu"))}
             for architecture, preprocess in (
-                (stored["model_cfg"], stored["preprocess_cfg"]),
+                (stored["model_cfg"], built.preprocess | stored.get("preprocess_cfg", {})),
                 (built.architecture, built.preprocess),
             )
         )
@@ -147,6 +164,19 @@ def describe_data_change(before: Json, now: Json) -> list[str]:
     if before["weighting"] != now["weighting"]:
         return [f"the data's [size, upsampling factor] were {before['weighting']}, and are now {now['weighting']}"]
     return []
+
+
+def _description_beside(path: str) -> Json | None:
+    if (settings := Path(path, "open_clip_config.json")).is_file():
+        with suppress(ValueError):
+            described = json.loads(settings.read_bytes())
+            return described if "model_cfg" in described else None
+    try:
+        file = Path(weights_file(path))
+    except InputError:  # a tag, beside a folder of that name
+        return None
+    checkpoint = open_named(file, ALONE, to_resume=False)
+    return checkpoint.facts.model if checkpoint else None
 
 
 def _changed_settings(config: TrainConfig, checkpoint: Checkpoint) -> dict[str, str]:

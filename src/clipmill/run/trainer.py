@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from clipmill.checkpoint.background import open_background
+from clipmill.checkpoint.background import Background, open_background
 from clipmill.checkpoint.contents import RunFacts
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
@@ -38,6 +38,7 @@ from clipmill.run.folder import RunFolder
 from clipmill.run.launch_report import leave_gallery, leave_report, reported_launch
 from clipmill.run.plan import RunPlan, format_summary, plan_run
 from clipmill.run.rescore import best_definition, rescore_checkpoints
+from clipmill.run.resume import refuse_foreign_folder
 from clipmill.run.workspace import Workspace, occupy
 from clipmill.storage.files import publish, publish_text
 from clipmill.storage.journal import DAMAGED, REJECTED, write_problems
@@ -92,6 +93,7 @@ class Trainer(ExitStack):
 
     plan: RunPlan  # set by `make_plan`
     parts: BuiltRun  # set by `build`
+    background: Background  # set by `fit`
 
     def __init__(self, world: World, stop: StopHook, on_save: Callable[[Place], object] | None) -> None:
         super().__init__()
@@ -108,6 +110,7 @@ class Trainer(ExitStack):
         folder = RunFolder.of(config)
 
         def lock_folder() -> None:
+            refuse_foreign_folder(config, folder)  # before the log is opened there
             self.workspace = self.enter_context(occupy(folder, config.remote_sync_frequency))
 
         self.world.on_main(lock_folder)
@@ -154,7 +157,9 @@ class Trainer(ExitStack):
                 f"--grad-checkpointing, or --name {config.name} --global-batch-size {plan.split.global_size} "
                 "with a lower --batch-size."
             ) from None
-        return self._conclude(ending.stop_reason)
+        result = self._conclude(ending.stop_reason)
+        self.background.finish()  # the last evaluation may have moved best.pt, which the export reads
+        return result
 
     def tidy_up(self) -> RunResult:
         """With no step to take, finish what a killed launch may have left undone."""
@@ -216,6 +221,7 @@ class Trainer(ExitStack):
         options, model, data = config.model_dump(mode="json"), parts.built.describe(), plan.data.describe()
         # A checkpoint that needs no other rank is worth any wait.
         patience = None if self.world.is_main and not config.fsdp else config.rank_timeout
+        self.background = self.enter_context(open_background(self.world, patience))
         return CheckpointHook(
             stores=workspace.stores if workspace else plan.folder.stores,
             facts=RunFacts(
@@ -225,7 +231,7 @@ class Trainer(ExitStack):
             is_sharded=config.fsdp,
             by_epochs=plan.saving_cadence,
             evaluations=plan.evaluation_cadences,
-            background=self.enter_context(open_background(self.world, patience)),
+            background=self.background,
             world=self.world,
             saved_step=plan.first_step if plan.resumes_own_checkpoint else None,
             before_remote_write=workspace.copy_files if workspace else lambda: None,

@@ -56,13 +56,19 @@ class NeededMembers:
             commonest = sorted(unmatched.items(), key=lambda item: -item[1][0])
             found = [f"{n:,} with {_dotted(names, ' ')}, such as {example}" for names, (n, example) in commonest]
             message = f"{lacking:,} of {total:,} samples lack {self._expected}. Found:{listing(found, 5)}"
+            if self._are_split_among(unmatched):
+                message += "\nThe members of a sample seem not to be neighbours. `clipmill pack` reads such a tar."
             if lacking == total:
-                raise InputError(f"{message}\n{self.cure}. `clipmill pack` pairs members that are not neighbours.")
+                raise InputError(f"{message}\n{self.cure}.")
             if lacking > max_fraction * total:
                 raise InputError(f"{message}\n{self.cure}, or raise --max-damaged-fraction to leave them out.")
             log.warning(f"{message}\nThey are left out.")
         if blank:
             log.warning(f"{blank:,} of {total:,} samples have an empty {_dotted(self.target)}, and are left out.")
+
+    def _are_split_among(self, extensions: Iterable[tuple[str, ...]]) -> bool:
+        present = {name for names in extensions for name in names}
+        return not present.isdisjoint(self.image) and not present.isdisjoint(self.target)
 
     @property
     def _expected(self) -> str:

@@ -88,7 +88,11 @@ def open_encoder(
     """With its own weights, or from a whole model's `weights`; with none if they are about to be `replaced`."""
     if not config.encoder and not config.vision_model:
         built = build_model(
-            model_options(config, weights), siglip=has_logit_bias, cache_dir=config.cache_dir, resuming=replaced
+            model_options(config, weights),
+            siglip=has_logit_bias,
+            cache_dir=config.cache_dir,
+            resuming=replaced,
+            needs_text=False,
         )
         return OpenedEncoder(_without_pooling(built.model.visual), built.preprocess, built.weights)
     if weights:

@@ -19,10 +19,10 @@ from clipmill.recipes.contrastive.coca import check_coca_options, with_caption_l
 from clipmill.recipes.contrastive.distillation import add_teacher
 from clipmill.recipes.contrastive.grouped_pairs import survey_pairs, with_groups
 from clipmill.recipes.contrastive.options import CocaOptions, ContrastiveOptions
+from clipmill.recipes.contrastive.poor_choices import poor_choices
 from clipmill.recipes.recipe import Method, Recipe
 from clipmill.recipes.shared.adapt import adapt, pair_transform
 from clipmill.recipes.shared.teacher import teacher_footprint, teacher_options
-from clipmill.terminal import log
 from clipmill.towers.dual_encoder import Towers
 
 
@@ -84,8 +84,6 @@ def _build(config: ContrastiveOptions, built: BuiltModel) -> Method:
 
 
 def _method(config: ContrastiveOptions, built: BuiltModel) -> Method:
-    if built.model.logit_bias is not None and not config.siglip:
-        log.warning(f"{config.model} has a logit bias, as SigLIP models do, but trains with CLIP's loss: see --siglip.")
     adapted = adapt(built, config)
     objective = Contrastive(adapted.towers, siglip=bool(config.siglip))
     transform = pair_transform(config, built, adapted.towers)
@@ -120,4 +118,5 @@ RECIPE: Recipe[ContrastiveOptions] = Recipe(
     footprint=_footprint,
     survey=survey_pairs,
     hold_out=hold_out_pairs,
+    warnings=poor_choices,
 )

@@ -62,6 +62,7 @@ class RegionOptions(TeacherOptions, CommonOptions):
     )
 
     unused: ClassVar[Sequence[str]] = ()
+    also_reads = ("template",)
 
     @classmethod
     def own_options(cls) -> list[str]:

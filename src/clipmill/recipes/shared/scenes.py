@@ -17,7 +17,7 @@ COLOURS = {
     "blue": (50, 90, 230),
     "yellow": (240, 215, 40),
     "purple": (160, 60, 200),
-    "orange": (245, 140, 30),
+    "tangerine": (245, 140, 30),  # captions and prompts put "a" before a colour, so none begins with a vowel
 }
 BACKGROUNDS = {"black": (20, 20, 20), "grey": (110, 110, 110), "white": (235, 235, 235)}
 _ARM = 0.3

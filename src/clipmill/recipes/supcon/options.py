@@ -1,9 +1,10 @@
 """The options of supervised contrastive training, and its defaults."""
 
+from collections.abc import Iterator
 from typing import Self
 
 from clipmill.errors import InputError
-from clipmill.options.base import Defaults, RawOptions, flag_of, option
+from clipmill.options.base import Defaults, NoEffect, RawOptions, flag_of, option
 from clipmill.options.common import CommonOptions
 from clipmill.options.derived import is_pretrained
 from clipmill.options.groups import GroupOptions
@@ -26,6 +27,12 @@ class SupconOptions(GroupOptions, CommonOptions):
     items_field: str = option("outfit", "Field of a group that lists its items")
 
     tolerated = ("section", "val_section", "section_field", "folder_field", "items_field")
+
+    @classmethod
+    def without_effect(cls, config: Self) -> Iterator[NoEffect]:
+        yield NoEffect(["siglip"], "on the loss of --recipe supcon")
+        captions = ("caption_template", "caption_per_line", "csv_caption_key", "json_text_key", "json_text_key_probs")
+        yield NoEffect((*captions, "text_key"), "under --recipe supcon, which reads no captions")
 
     @classmethod
     def superseded(cls, layer: RawOptions, below: RawOptions) -> set[str]:

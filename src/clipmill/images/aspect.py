@@ -1,0 +1,18 @@
+"""Shortening very long pictures, so that a library's evaluation resize takes bounded memory."""
+
+from PIL import Image
+
+_MOST_ASPECT = 32
+_ENOUGH_TO_SQUASH = 8192
+
+
+def within_aspect(image: Image.Image, resize_mode: str) -> Image.Image:
+    """Drops only what the resize and crop of `resize_mode` would lose anyway. Ordinary pictures pass untouched."""
+    longest = _MOST_ASPECT * min(image.size)
+    if resize_mode == "longest" or max(image.size) <= longest:
+        return image
+    if resize_mode == "squash":  # the short side may be enlarged before the long one is reduced
+        width, height = (min(side, max(longest, _ENOUGH_TO_SQUASH)) for side in image.size)
+        return image.resize((width, height), Image.Resampling.BOX)
+    left, top = (max(0, side - longest) // 2 for side in image.size)
+    return image.crop((left, top, image.width - left, image.height - top))

@@ -1,0 +1,89 @@
+"""What a dry run tries beyond the plan: a few samples of each source, and the model if its files are at hand."""
+
+import itertools
+import os
+import random
+from collections.abc import Iterator
+from functools import partial
+
+from clipmill.checkpoint.discovery import ALONE
+from clipmill.errors import DamagedSampleError, InputError, listing
+from clipmill.models.factory import read_architecture
+from clipmill.models.footprint import measure_footprint
+from clipmill.options.common import ModelOptions
+from clipmill.run.build import prepare_model
+from clipmill.run.plan import RunPlan
+from clipmill.shards.patterns import PIPE
+from clipmill.sources.records import Chain, Record, Source
+from clipmill.storage.urls import is_url
+from clipmill.terminal import log
+
+_ENOUGH_SOUND_SAMPLES = 4
+_MOST_SAMPLES = 32
+_MOST_PARAMETERS = 1_000_000_000
+_MOST_SAMPLES_FOR_OWN_MODEL = 100_000  # a recipe may go through the data to make its model
+
+
+def rehearse(plan: RunPlan) -> None:
+    source = plan.data.source
+    parts = source.parts if isinstance(source, Chain) else [source]
+    for name, part in zip((plan.config.train_data or "").split("::", len(parts) - 1), parts, strict=True):
+        stream = next((each for each in plan.data.streams if each is part), None)
+        first = stream.shards[0] if stream else name
+        if (plan.data.is_remote or plan.data.streams) and (is_url(first) or first.startswith(PIPE)):
+            log.info(f"note: a dry run reads no sample of {name}, since that can take a whole shard.")
+        else:  # a stream's own `read` would fill a buffer for shuffling
+            _try_samples(plan, name, stream.records_in(first) if stream else _some_records(part))
+    if obstacle := _obstacle_to_building(plan):
+        log.info(f"note: the model's weights and tokenizer are checked only when training starts, since {obstacle}.")
+    elif plan.recipe.own_model or _places_of_model(plan.config) or plan.start.weights:
+        prepare_model(plan, ALONE)
+
+
+def _try_samples(plan: RunPlan, name: str, records: Iterator[Record]) -> None:
+    sound, reasons = 0, []
+    for record in itertools.islice(records, _MOST_SAMPLES):
+        try:
+            plan.recipe.describe_sample(plan.config, record, plan.config.seed)
+            sound += 1
+        except DamagedSampleError as error:
+            reasons.append(f"{record.key} in {record.origin}: {error}")
+        if sound == _ENOUGH_SOUND_SAMPLES:
+            break
+    if reasons and not sound:
+        raise InputError(
+            f"No sample that was tried of {name} is usable. Check the data and its flags:{listing(reasons, 3)}"
+        )
+    if reasons:
+        log.warning(
+            f"{len(reasons)} of {len(reasons) + sound} samples tried of {name} are unusable:{listing(reasons, 3)}"
+        )
+
+
+def _some_records(source: Source) -> Iterator[Record]:
+    for number in random.Random(0).sample(range(len(source)), min(len(source), _MOST_SAMPLES)):
+        yield from source.read([number])
+
+
+def _obstacle_to_building(plan: RunPlan) -> str | None:
+    config, own = plan.config, plan.recipe.own_model
+    places = [*_places_of_model(config), *filter(None, [plan.start.weights])]
+    architecture = own.read_architecture(config) if own else read_architecture(config, cache_dir=config.cache_dir)
+    text, is_a_name = architecture.get("text_cfg", {}), ":" not in config.model
+    needs_the_hub = config.pretrained_image or "hf_model_name" in text or (is_a_name and "hf_tokenizer_name" in text)
+    if needs_the_hub or not all(map(os.path.exists, places)):
+        return "they may have to be downloaded"
+    if own and (plan.data.is_remote or plan.data.streams or len(plan.data.source) > _MOST_SAMPLES_FOR_OWN_MODEL):
+        return "making this model reads the data"
+    if own or places:
+        skeleton = partial(own.build_skeleton, config) if own else None
+        if measure_footprint(config, config.cache_dir, skeleton).parameters > _MOST_PARAMETERS:
+            return "the model is large"
+    return None
+
+
+def _places_of_model(options: ModelOptions) -> list[str]:
+    """Its folders, files, tags and names on the Hub."""
+    scheme, _, place = options.model.partition(":")
+    folder = place if scheme in ("local-dir", "hf") else options.model if place else None
+    return list(filter(None, (folder, options.vision_model, options.text_model, options.tokenizer, options.pretrained)))
