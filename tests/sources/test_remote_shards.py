@@ -11,7 +11,7 @@ from clipmill.config.train_config import TrainConfig
 from clipmill.errors import ClipmillError, InputError
 from clipmill.shards.patterns import find_shards
 from clipmill.shards.writer import write_shards
-from clipmill.sources.autodetect import open_parts
+from clipmill.sources.mixture import open_parts
 from clipmill.sources.records import Alone
 from tests.support.pools import all_bytes, make_pool, save_uids
 from tests.support.proxy import Proxy, serve_folder
@@ -21,6 +21,7 @@ BOTH_SERVERS = pytest.mark.parametrize("server", ["moto", pytest.param("minio", 
 
 
 def opened(data, **options):
+    options = {"data_order": "indexed"} | options
     [source] = open_parts(TrainConfig(train_data=str(data), workers=0, **options), Alone()).sources
     return source
 
@@ -66,6 +67,7 @@ def test_a_run_through_throttling_and_cuts_has_the_local_bits_and_reads_little(r
 
 def test_a_bucket_gets_runs_by_default_and_a_run_moves_there_from_disk(runs, bucket, shards, cli):
     url = bucket.upload(shards, "pool")
+    cli("index", url)
     for batch_size, read_run in ((100, 1), (1024, 8), (90112, 32)):
         [plan] = cli(*runs.words(train_data=url, global_batch_size=batch_size, dry_run=True, json=True))
         assert plan["read_run"] == read_run
@@ -111,7 +113,7 @@ def test_a_read_only_bucket_gets_its_index_in_the_cache(bucket, proxy, tmp_path)
 
 def test_a_network_fault_never_passes_for_a_damaged_shard(runs, bucket, proxy, shards, monkeypatch):
     monkeypatch.setenv("CLIPMILL_RETRY_SECONDS", "0.2")
-    options = {"train_data": bucket.upload(shards, "pool"), "allow_damaged_shards": True}
+    options = {"train_data": bucket.upload(shards, "pool"), "allow_damaged_shards": True, "data_order": "indexed"}
     proxy.interfere = lambda _, path: path.endswith("2.tar") and 500
     with pytest.raises(ClipmillError, match=r"00002\.tar has failed for"):
         runs.train(**options)

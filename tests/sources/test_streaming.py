@@ -56,9 +56,9 @@ def test_the_loaders_of_a_job_share_a_pass_between_them(tmp_path, monkeypatch, r
     assert sorted(seen.items()) == [(f"{n:05}", 1) for n in range(24)]
 
 
-def test_compressed_shards_train_and_resume_and_say_that_it_is_not_exact(runs, compressed, shards):
+def test_the_legacy_order_resumes_and_says_that_it_is_not_exact(runs, compressed, shards):
     options = {"train_data": f"{compressed}::{shards}", "max_steps": None, "epochs": 0.5, "workers": 1}
-    job = runs.finish(ranks=2, stop_after_step=3, **options)
+    job = runs.finish(ranks=2, stop_after_step=3, data_order="legacy", **options)
     assert "does not continue it exactly" in job.stderr
     assert "200 samples in 8 shard(s)" in job.stderr
     assert runs.train(**options).finished
@@ -75,7 +75,7 @@ def test_faults_of_a_stream_are_loud(runs, compressed, tmp_path, logged):
     (tmp_path / "00002.tar.gz").write_bytes((tmp_path / "00002.tar.gz").read_bytes()[:9000])
     with pytest.raises(ClipmillError, match=r"00002\.tar\.gz is damaged"):
         runs.train(train_data=compressed, train_num_samples=100)
-    assert runs.train(train_data=compressed, allow_damaged_shards=True).finished
+    assert runs.train("rest", train_data=compressed, allow_damaged_shards=True).finished
     assert any("the rest of it is lost" in line for line in logged)
 
 

@@ -62,3 +62,19 @@ def all_bytes(folder):
 
 def rejected(folder):
     return [json.loads(line) for line in (folder / "rejected.jsonl").read_text().splitlines()]
+
+
+def img2dataset_pool(folder, count, shard_size=10, members=pool_members, stats=True):
+    """With a Parquet file for each shard, which also lists a failed download, and a stats file."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    make_pool(folder, count, shard_size, members)
+    for shard, first in enumerate(range(0, count, shard_size)):
+        numbers = range(first, min(count, first + shard_size))
+        rows = [{"key": f"{n:012}", "uid": uid(n), "status": "success"} for n in numbers]
+        rows.insert(1, {"key": "failed", "uid": uid(-1 - shard), "status": "failed_to_download"})
+        pq.write_table(pa.Table.from_pylist(rows), folder / f"{shard:08}.parquet")
+        if stats:
+            (folder / f"{shard:08}_stats.json").write_text(json.dumps({"count": len(rows), "successes": len(numbers)}))
+    return folder

@@ -8,7 +8,7 @@ from clipmill.cli.arguments import add_workers, number_in
 from clipmill.curation.reshard_options import ReshardOptions
 from clipmill.errors import InputError
 from clipmill.options.common import DEFAULT_MAX_IMAGE_PIXELS
-from clipmill.options.paths import absolute
+from clipmill.options.paths import absolute, absolute_sources
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log
 
@@ -16,7 +16,8 @@ from clipmill.terminal import log
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s -i DIR -o DIR [-s SUBSET.npy] [options]"
     add, stats = parser.add_argument, "{:08d}_stats.json"
-    add("-i", "--input-dir", required=True, type=absolute, metavar="DIR", help="Read this folder or pattern of shards")
+    purpose = "Read this folder or pattern of shards. Join several with ::"
+    add("-i", "--input-dir", required=True, type=absolute_sources, metavar="DIR", help=purpose)
     add("-o", "--output-dir", required=True, type=_folder, metavar="DIR", help="Write the new shards to this folder")
     add("-s", "--subset-file", type=absolute, metavar="FILE", help="Keep only these uids (default: every sample)")
     add("--shard-size", type=number_in(1), default=10000, metavar="N", help="Put N samples in a shard (default: 10000)")

@@ -29,7 +29,7 @@ from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Alone, Chain, Source, shuffled_numbers
 from clipmill.sources.sample_keys import SampleKey
 from clipmill.sources.spot_check import spot_check
-from clipmill.sources.subset_source import select_subset
+from clipmill.sources.mixture import with_subsets
 from clipmill.sources.tars import TarSource
 from clipmill.storage.urls import place_of
 from clipmill.terminal import track
@@ -63,9 +63,7 @@ class Inspection:
         self._histograms: dict[str, Counter[int]] = defaultdict(Counter)
         parts = [self._open(name) for name in (self.config.train_data or "").split("::")]
         check_json_keys(parts, config)
-        if self.config.subset:
-            parts = [*select_subset(parts, self.config.subset, self.config.index_cache, Alone())]
-        self.source = Chain(parts)
+        self.source = Chain(with_subsets(parts, config, Alone()))
         if not len(self.source):
             self._note(Problem("no samples", str(self.config.train_data), "there is nothing to train on"))
 

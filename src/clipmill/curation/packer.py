@@ -34,14 +34,16 @@ class PackOptions:
     overwrite: bool
 
 
-def pack(source: str, folder: Place, config: ReadOptions, options: PackOptions) -> Manifest:
-    if holds_shards(source):
-        if is_within(folder, place_of(source)):
-            raise InputError(f"{folder} holds the input, or would become part of it. Choose another output folder.")
-        refuse_overlap(folder, find_shards(source, compressed=True))
-    elif folder.resolve() == place_of(source).resolve():
-        raise InputError(f"{folder} is the input itself. Choose another output folder, or a subfolder.")
-    rows = open_file_list(source, config)
+def pack(sources: str, folder: Place, config: ReadOptions, options: PackOptions) -> Manifest:
+    """Several `sources` are joined by `::`."""
+    for source in sources.split("::"):
+        if holds_shards(source):
+            if is_within(folder, place_of(source)):
+                raise InputError(f"{folder} holds the input, or would become part of it. Choose another output folder.")
+            refuse_overlap(folder, find_shards(source, compressed=True))
+        elif folder.resolve() == place_of(source).resolve():
+            raise InputError(f"{folder} is the input itself. Choose another output folder, or a subfolder.")
+    rows = open_file_list(sources, config)
     rows.check(max_fraction=1)
     settings = options.shard_size, options.shuffle, options.resize, config.seed, config.max_image_pixels
     output = OutputFolder(folder, f"pack-{derive_seed(rows.checksum, repr(settings)):016x}", options.overwrite)

@@ -7,7 +7,7 @@ from clipmill.storage.urls import Place
 
 @dataclass(frozen=True)
 class ReshardOptions:
-    input_dir: str
+    input_dir: str  # several are joined by ::
     output_dir: Place
     subset_file: str | None
     num_shards: int | None
@@ -40,6 +40,10 @@ class ReshardOptions:
     index_cache: str | None
     part: tuple[int, int] | None
     merge: bool
+
+    @property
+    def inputs(self) -> list[str]:
+        return self.input_dir.split("::")
 
     @property
     def needs_boxes(self) -> bool:

@@ -54,7 +54,7 @@ class ReshardPlan:
         places = range(self.samples)[shard * options.shard_size : (shard + 1) * options.shard_size]
         seed = derive_seed(options.seed, "reshard")
         order = shuffled_numbers(places, self.samples, seed) if options.shuffles else places
-        at_once = _SAMPLES_PER_REMOTE_READ if is_url(options.input_dir) else _SAMPLES_PER_READ
+        at_once = _SAMPLES_PER_REMOTE_READ if any(map(is_url, options.inputs)) else _SAMPLES_PER_READ
         for start in range(0, len(order), at_once):
             own = order[start : start + at_once]
             spans = [(place, place + 1) for place in own] if options.shuffles else [(own[0], own[-1] + 1)]

@@ -69,9 +69,10 @@ def _planned(plan: ReshardPlan) -> dict[str, int | bool]:
 
 def _open_pool(options: ReshardOptions) -> tuple[Pool, list[Problem]]:
     """The pool, and what of the input is not in it."""
-    if is_within(options.output_dir, place_of(options.input_dir)):
+    if any(is_within(options.output_dir, place_of(source)) for source in options.inputs):
         raise InputError(f"{options.output_dir} is inside the input, and would become part of it. Choose another.")
-    shards = _input_shards(options)
+    by_source = {source: _input_shards(source, options) for source in options.inputs}
+    shards = list(dict.fromkeys(shard for own in by_source.values() for shard in own))
     refuse_overlap(options.output_dir, shards)
     if options.subset_file and os.path.basename(options.subset_file) == "sample_ids.npy":
         refuse_overlap(options.output_dir, [options.subset_file])
@@ -81,7 +82,8 @@ def _open_pool(options: ReshardOptions) -> tuple[Pool, list[Problem]]:
     check_shards(summaries, allow_damage=options.allow_damaged_shards)
     if options.write_shard_table and not options.dry_run:
         update_size_tables(summaries, options.shard_table)
-    if place_of(options.input_dir).is_dir() and (gaps := list(numbering_gaps(shards))):
+    in_folders = [shard for source, own in by_source.items() if place_of(source).is_dir() for shard in own]
+    if gaps := list(numbering_gaps(in_folders)):
         log.warning(f"The input's shards are not numbered without gaps:{listing(gaps, 5)}")
     lost = [problem for problem in shard_problems(summaries) if problem.kind == "damaged shard"]
     lost += [too_large(shard, layout) for shard, s in summaries.items() for layout in s.layouts if layout.too_large]
@@ -89,13 +91,13 @@ def _open_pool(options: ReshardOptions) -> tuple[Pool, list[Problem]]:
     return Pool(catalog, lambda layout: not layout.too_large, options.index_cache), lost
 
 
-def _input_shards(options: ReshardOptions) -> list[str]:
+def _input_shards(source: str, options: ReshardOptions) -> list[str]:
     """All tars of the input, unless flags choose among them by number."""
     name_of = (options.shard_format or _DEFAULT_FORMAT).format
     if options.num_shards is not None:
         numbers = range(options.first_shard, options.first_shard + options.num_shards)
-        return [os.path.join(options.input_dir, name_of(number)) for number in numbers]
-    shards = list(dict.fromkeys(find_shards(options.input_dir)))
+        return [os.path.join(source, name_of(number)) for number in numbers]
+    shards = list(dict.fromkeys(find_shards(source)))
     if options.shard_format is None and not options.first_shard:
         return shards
 

@@ -4,15 +4,18 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
 
 from clipmill.contracts import Augmenting, Damage, Sampler, StepData, Transform
+from clipmill.data.lane_sampler import LaneSampler
 from clipmill.data.ramp import Ramp
 from clipmill.data.workers import Loaded, load_in_order
 from clipmill.errors import DamagedSampleError, InputError, listing
-from clipmill.sources.records import Record, Source
+from clipmill.sources.records import Prefetcher, Record, Source, UnusableRecord
+from clipmill.storage.node_cache import cancel_background
 
 T = TypeVar("T")
 _MAX_ATTEMPTS = 100
@@ -27,10 +30,13 @@ def read_rows(
         ref, damaged = planned, []
         for attempt in range(_MAX_ATTEMPTS):
             try:
+                if isinstance(record, UnusableRecord):
+                    raise DamagedSampleError(record.reason)
                 sample = use(record, ref.seed)
                 break
             except DamagedSampleError as error:
-                damaged.append(Damage(record.key, record.origin, str(error)))
+                if not isinstance(record, UnusableRecord) or record.reason:
+                    damaged.append(Damage(record.key, record.origin, str(error)))
             ref = sampler.substitute(planned, attempt)
             [record] = source.read([ref.record])
         else:
@@ -61,8 +67,21 @@ class StepLoader:
     ) -> Iterator[Iterator[StepData]]:
         """Yield an iterator over this rank's micro-batches, one list for each step."""
         jobs = ((step, rows) for step in steps for rows in micro_rows)
-        with load_in_order(self.load, jobs, workers, device, ahead=len(micro_rows)) as loaded:
-            yield (_join(list(itertools.islice(loaded, len(micro_rows)))) for _ in steps)
+        load = partial(self._prefetch_and_load, steps)
+        try:
+            with load_in_order(load, jobs, workers, device, ahead=len(micro_rows)) as loaded:
+                yield (_join(list(itertools.islice(loaded, len(micro_rows)))) for _ in steps)
+        finally:
+            cancel_background()
+
+    def _prefetch_and_load(self, steps: range, job: tuple[int, range]) -> Loaded:
+        if isinstance(self.sampler, LaneSampler) and isinstance(self.source, Prefetcher):
+            (step, rows), most = job, self.sampler.steps_ahead
+            # The lead grows from the launch's first step, which should not wait for the shards of later ones.
+            done = step - steps.start
+            due = steps[done + min(most, (done + 1) // 2) : done + 1 + min(most, (done + 2) // 2)]
+            self.source.prefetch([record for later in due for record in self.sampler.records(later, rows)])
+        return self.load(job)
 
 
 def _join(parts: list[Loaded]) -> StepData:

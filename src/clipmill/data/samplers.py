@@ -53,6 +53,12 @@ class ShuffleSampler:
         return range(self._order.size)
 
 
+def weighted_places(sizes: Sequence[int], factors: Sequence[float]) -> list[int]:
+    """How many samples of a pass each source gives."""
+    weights = [size * factor for size, factor in zip(sizes, factors, strict=True)]
+    return [max(1, round(sum(sizes) * weight / sum(weights))) if weight else 0 for weight in weights]
+
+
 class WeightedSampler(ShuffleSampler):
     """Sources laid end to end, each with a share in proportion to its size times its factor.
 
@@ -61,8 +67,7 @@ class WeightedSampler(ShuffleSampler):
     """
 
     def __init__(self, sizes: Sequence[int], factors: Sequence[float], batch_size: int, read_run: int, seed: int):
-        weights = [size * factor for size, factor in zip(sizes, factors, strict=True)]
-        self.places = [max(1, round(sum(sizes) * weight / sum(weights))) if weight else 0 for weight in weights]
+        self.places = weighted_places(sizes, factors)
         super().__init__(sum(self.places), batch_size, read_run, seed)
         self._streams = [Passes(size, read_run, derive_seed(seed, "source", n)) for n, size in enumerate(sizes)]
         self._first_place = np.cumsum([0, *self.places], dtype=np.uint64)

@@ -1,17 +1,23 @@
 """Opening the training data that the options name."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from clipmill.contracts import Json, Sampler
+from clipmill.data.lane_sampler import LaneSampler
 from clipmill.data.samplers import ShuffleSampler, WeightedSampler
 from clipmill.errors import InputError, Problem
 from clipmill.options.base import resolved
 from clipmill.options.common import CommonOptions, ReadOptions
 from clipmill.options.derived import upsampling_factors
 from clipmill.seeds import derive_seed
-from clipmill.sources.autodetect import PartOpener, open_parts
+from clipmill.shards.pool import Pool
+from clipmill.sources.autodetect import PartOpener
+from clipmill.sources.lanes import LaneSource
+from clipmill.sources.mixture import open_parts
 from clipmill.sources.records import Chain, Source, Team
 from clipmill.sources.stream import Stream
 
@@ -26,13 +32,35 @@ class TrainingData:
     factors: list[float] | None  # None where all parts count alike
     shard_count: int
     left_out: list[Problem]
-    is_remote: bool = False
-    streams: Sequence[Stream] = ()
+    remote_pools: Sequence[Pool] = ()  # which are read by position over a network
+    streams: Sequence[Stream | LaneSource] = ()  # the parts whose shards are read whole
+    in_lanes: Mapping[int, LaneSource] = field(default_factory=dict)  # by the number of the part
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.remote_pools)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the step decides the samples."""
+        return not any(isinstance(stream, Stream) for stream in self.streams)
+
+    @property
+    def lane_sources(self) -> list[LaneSource | None]:
+        return [self.in_lanes.get(number) for number in range(len(self.sizes))]
+
+    def describe_order(self, config: CommonOptions) -> str:
+        if not self.is_exact:
+            return "in sequence"
+        in_lanes = f"in {config.lanes} lanes, shuffled in blocks of {config.shuffle_block or 0:,}"
+        orders = (in_lanes if source else f"in runs of {config.read_run}" for source in self.lane_sources)
+        return " and ".join(dict.fromkeys(orders))
 
     def start_at(self, seed: int, step: int) -> None:
-        """Streams cannot go on where they were, but they need not repeat their beginning."""
+        """Legacy streams cannot go on where they were, but they need not repeat their beginning."""
         for number, stream in enumerate(self.streams):
-            stream.seed = derive_seed(seed, "stream", number, step)
+            if isinstance(stream, Stream):
+                stream.seed = derive_seed(seed, "stream", number, step)
 
     def usual_read_run(self, batch_size: int) -> int:
         """A bucket charges for each request, but a batch must still mix many places."""
@@ -44,6 +72,17 @@ class TrainingData:
         return [weight / sum(weights) for weight in weights]
 
     def sampler(self, config: CommonOptions) -> Sampler:
+        if self.in_lanes:
+            return LaneSampler(
+                self.sizes,
+                [np.diff(source.first_numbers) if source else None for source in self.lane_sources],
+                self.factors,
+                batch_size=resolved(config.global_batch_size),
+                lanes=resolved(config.lanes),
+                block=resolved(config.shuffle_block),
+                read_run=resolved(config.read_run),
+                seed=config.seed,
+            )
         order = resolved(config.global_batch_size), resolved(config.read_run), config.seed
         if self.factors is None:
             return ShuffleSampler(len(self.source), *order)
@@ -65,9 +104,18 @@ def open_training_data(config: ReadOptions, team: Team, open_part: PartOpener | 
     sizes = [len(source) for source in parts.sources]
     if 0 in sizes:
         name = (config.train_data or "").split("::")[sizes.index(0)]
-        raise InputError(f"{name} has no sample of --subset. Remove it from --train-data.")
+        cure = "give each source its own subset, as in `--subset FILE::` for only the first of two"
+        raise InputError(f"{name} has no sample of --subset. Remove it from --train-data, or {cure}.")
     factors = upsampling_factors(config)
     factors = factors if factors and len(set(factors)) > 1 else None
+    in_lanes = {number: source for number, source in enumerate(parts.sources) if isinstance(source, LaneSource)}
     return TrainingData(
-        Chain(parts.sources), sizes, factors, parts.shard_count, parts.left_out, parts.is_remote, parts.streams
+        Chain(parts.sources),
+        sizes,
+        factors,
+        parts.shard_count,
+        parts.left_out,
+        parts.remote_pools,
+        parts.streams,
+        in_lanes,
     )

@@ -1,5 +1,7 @@
 """The evaluations that options ask for."""
 
+import itertools
+import re
 from pkgutil import resolve_name
 
 from clipmill.data.split import split_pairs
@@ -13,12 +15,13 @@ from clipmill.options.import_paths import DATASET
 from clipmill.registry import RECIPE_TASKS
 from clipmill.sources.purpose import is_for_retrieval
 from clipmill.sources.records import Team
+from clipmill.storage.urls import place_of
 
 
 def open_zero_shot_tasks(config: CommonOptions, team: Team) -> list[RunEvaluation]:
     evaluations = []
     for prefix, path, open_task in (
-        ("zeroshot", config.zeroshot_data, ZeroShotTask.open),
+        *((prefix, path, ZeroShotTask.open) for prefix, path in _zero_shot_sets(config.zeroshot_data).items()),
         ("imagenet", config.imagenet_val, open_imagenet),
         ("imagenet_v2", config.imagenet_v2, open_imagenet),
     ):
@@ -62,6 +65,18 @@ def open_recognised(
     if not kind and (flag == "--val-data" or team.on_main(lambda: is_for_retrieval(path, config))):
         kind = "retrieval"
     return RetrievalTask.open(path, config, team) if kind == "retrieval" else ZeroShotTask.open(path, config, team)
+
+
+def _zero_shot_sets(paths: str | None) -> dict[str, str]:
+    """By the prefix of their metrics, which for several sets has each one's file or folder name."""
+    if not paths or "::" not in paths:
+        return {"zeroshot": paths or ""}
+    sets: dict[str, str] = {}
+    for path in filter(None, paths.split("::")):
+        prefix = "zeroshot_" + re.sub(r"\W+", "_", place_of(path).stem).strip("_")
+        numbered = (f"{prefix}_{number}" for number in itertools.count(2))
+        sets[next(name for name in itertools.chain([prefix], numbered) if name not in sets)] = path
+    return sets
 
 
 def _logged_names(task: ZeroShotTask) -> dict[str, str]:

@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from clipmill.errors import InputError
 from clipmill.options.base import Defaults, NoEffect, Options, RawOptions, option, parameters
+from clipmill.options.per_source import DataOrder, with_sources_joined
 from clipmill.options.values import (
     COMMA_SEPARATED,
     KEY_VALUE_PAIRS,
@@ -104,7 +105,7 @@ class DataOptions(Options):
         None, "Draw among the fields of --json-text-key with these weights"
     )
     caption_per_line: bool = option(False, "Treat each line of a text member as a caption of its own")
-    subset: FilePath | None = option(None, "Use only the samples whose uids are in this .npy file, repeats included")
+    subset: Sources | None = option(None, "Use only the samples whose uids are in this .npy file, repeats included")
     max_train_samples: PositiveCount | None = option(None, "Use only the first N samples, for a trial run")
     val_fraction: ProperShare | None = option(
         None, "Hold out this fraction of the training data for validation, the same in every run", fixed=True
@@ -130,8 +131,24 @@ class DataOptions(Options):
     read_run: PositiveCount | None = option(
         None, "Number of neighbouring samples that are read together (default: 1, up to 32 in a bucket)", fixed=True
     )
-    stream: bool = option(False, "Read shards in sequence, with no index. Resuming is then not exact")
+    stream: bool = option(False, "Read shards whole, in the lane order (default: for remote shards without an index)")
+    data_order: DataOrder | None = option(None, "indexed is a global shuffle, and lanes is the same as --stream")
+    lanes: PositiveCount | None = option(None, "Lanes of the lane order (default: 4 for each rank)", fixed=True)
+    shuffle_block: PositiveCount | None = option(
+        None, "Samples that each lane shuffles together (default: 8,192 or a shard, less in a small cache)", fixed=True
+    )
     seed: Count = option(0, "Random seed of the initial weights, the data order and the augmentation", fixed=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_listed_sources(cls, values: object) -> object:
+        return with_sources_joined(values) if isinstance(values, dict) else values
+
+    @field_validator("image_key", "text_key")
+    @classmethod
+    def _fill_in_empty_parts(cls, keys: str, info: ValidationInfo) -> str:
+        usual = DataOptions.model_fields[str(info.field_name)].default
+        return "::".join(part.strip() or usual for part in keys.split("::")) if "::" in keys else keys
 
 
 class LoaderOptions(Options):
@@ -139,6 +156,8 @@ class LoaderOptions(Options):
 
     workers: Count = option(4, "Number of data loader processes for each rank")
     index_cache: FilePath | None = option(None, "Folder for the shards' indexes (default: beside the shards)")
+    shard_cache: FilePath | None = option(None, "Folder for this node's copies of remote shards (default: in $TMPDIR)")
+    shard_cache_gb: PositiveAmount | None = option(None, "Largest size of that cache, in GB (default: 50)")
     allow_damaged_shards: bool = option(False, "Use what is left of missing or truncated shards")
     max_damaged_fraction: Share = option(0.05, "Stop when more than this fraction of the samples is unusable")
     max_image_pixels: Count = option(DEFAULT_MAX_IMAGE_PIXELS, "Larger images count as damaged. 0 means no limit")
@@ -281,7 +300,9 @@ class LoggerOptions(Options):
 class EvaluationOptions(Options):
     """Evaluation (at step 0, at regular intervals and at the end)"""
 
-    zeroshot_data: FilePath | None = option(None, "Class folders, a table with labels, or CLIP_benchmark's layout")
+    zeroshot_data: Sources | None = option(
+        None, "Class folders, a table with labels, or CLIP_benchmark's layout. Join several with ::"
+    )
     template: Texts = option((), "Prompts for zero-shot classification, with {c} for the class name")
     imagenet_val: FilePath | None = option(None, "ImageNet's validation set, scored with open_clip's prompts")
     imagenet_v2: FilePath | None = option(None, "The ImageNetV2 test set, scored with open_clip's prompts")

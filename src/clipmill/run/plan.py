@@ -10,6 +10,7 @@ import torch
 from clipmill.checkpoint.contents import Checkpoint
 from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Json
+from clipmill.data.order_options import cache_indexed_shards, with_chosen_order, with_stored_order
 from clipmill.data.ramp import Ramp
 from clipmill.data.training_data import TrainingData
 from clipmill.distributed import World
@@ -30,6 +31,7 @@ from clipmill.run.resume import Start, adopt_stored_options, check_same_run, ope
 from clipmill.run.run_data import open_split_data, survey_data
 from clipmill.run.run_length import epoch_samples, schedule_of, total_steps
 from clipmill.schedules import Cadence, Schedule
+from clipmill.sources.shard_set import dry_run
 from clipmill.terminal import log
 
 # DataComp's best subsets are a tenth of their pools, and are seen about ten times.
@@ -108,6 +110,7 @@ class RunPlan:
             "loss": self.loss,
             **config.model_dump(
                 include={"lr", "beta1", "beta2", "eps", "wd", "precision", "read_run", "grad_clip_norm"}
+                | {"data_order", "lanes", "shuffle_block"}
             ),
             "lr_scheduler": self.schedule.name,
             "warmup": self.schedule.warmup,
@@ -137,7 +140,7 @@ class RunPlan:
             f"source {number}": f"{size:,} samples, {share:.1%} of the run, {passes:.3g} pass(es): {name}"
             for number, (size, share, passes, name) in enumerate(sources, start=1)
         }
-        reading = "in sequence" if self.data.streams else f"in runs of {config.read_run}"
+        reading = self.data.describe_order(config)
         shards = f" in {self.data.shard_count:,} shard(s)" if self.data.shard_count else ""
         optimizer = "Muon and AdamW" if config.opt == "muon" else "AdamW"
         resumed = f"; {self.first_step:,} done in {self.checkpoint.path}" if self.checkpoint else ""
@@ -175,6 +178,8 @@ def plan_run(
     config = config.model_copy(update={"siglip": is_siglip(architecture) if config.siglip is None else config.siglip})
     loss = recipe.choose_loss(config, architecture)
     start, checkpoint = open_start(config, folder, world)
+    if checkpoint:
+        config = with_stored_order(config, checkpoint.facts.config)
     data, held_out = open_split_data(config, recipe, world)
     data.start_at(config.seed, checkpoint.step if checkpoint else 0)
 
@@ -185,6 +190,7 @@ def plan_run(
     global_size = config.global_batch_size or (config.batch_size or 0) * world_size * config.accum_freq
     read_run = config.read_run or data.usual_read_run(global_size)
     config = config.model_copy(update={"global_batch_size": global_size, "read_run": read_run})
+    config = with_chosen_order(config, data, world_size)
 
     split, memory = fit_batch(config, recipe, world, world_size, checkpoint.facts if checkpoint else None)
     schedule = schedule_of(config, global_size, len(data.source))
@@ -202,6 +208,7 @@ def plan_run(
     plan = RunPlan(
         config, recipe, folder, data, split, memory, schedule, loss, evaluations, checkpoint, start, best, survey
     )
+    cache_indexed_shards(config, data, plan.total_samples, world_size)
     _warn_of_poor_choices(plan)
     return plan
 
@@ -212,7 +219,8 @@ def plan_alone(config: TrainConfig, world_size: int) -> RunPlan:
     device = torch.device("cuda", 0) if has_gpu or (config.device_memory and config.device != "cpu") else "cpu"
     folder = RunFolder.of(config)
     refuse_foreign_folder(config, folder)
-    return plan_run(config, find_recipe(config), folder, World(torch.device(device)), world_size)
+    with dry_run():
+        return plan_run(config, find_recipe(config), folder, World(torch.device(device)), world_size)
 
 
 def augmentation_ramp(config: CommonOptions, data: TrainingData) -> Ramp | None:

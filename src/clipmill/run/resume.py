@@ -15,6 +15,7 @@ from clipmill.checkpoint.foreign import foreign_checkpoints
 from clipmill.checkpoint.store import BEST, LATEST
 from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
 from clipmill.contracts import Json
+from clipmill.data.order_options import with_stored_order
 from clipmill.distributed import World
 from clipmill.errors import InputError, listing
 from clipmill.models.built_model import BuiltModel
@@ -89,7 +90,7 @@ def adopt_stored_options(config: TrainConfig, checkpoint: Checkpoint) -> TrainCo
     """Options that were left open keep the values that the first launch gave them."""
     stored = checkpoint.facts.config
     names = [name for name in ("global_batch_size", "read_run") if getattr(config, name) is None]
-    return config.model_copy(update={name: stored[name] for name in names})
+    return with_stored_order(config, stored).model_copy(update={name: stored[name] for name in names})
 
 
 def check_same_run(

@@ -35,13 +35,13 @@ def list_samples(run: Place, step: int, overrides: RawOptions, allowed: Sequence
         config = merge_layers((str(folder.config), read_options(file)), ("", overrides))
     config = _with_permitted_imports(with_scale(config), overrides, allowed, str(folder.config))
     recipe = find_recipe(config)
-    config = resolve(config, recipe.options)
+    config = resolve(config, recipe.options).model_copy(update={"data_order": config.data_order or "legacy"})
     if not config.global_batch_size or not config.read_run:
         raise InputError(f"{folder.config} was not written by a run: it lacks the global batch size or the read run.")
     if not 1 <= step < 2**62 // config.global_batch_size:
         raise InputError(f"--step {step} is not a step: they count from 1, as in metrics.jsonl.")
     data, _ = open_split_data(config, recipe, Alone())
-    if data.streams:
+    if not data.is_exact:
         raise InputError(f"{run} reads its shards in sequence, so which samples a step had cannot be worked out.")
     newest = open_newest(folder.stores, ALONE, to_resume=False)
     if newest and (change := describe_data_change(newest.facts.data, data.describe())):

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from clipmill.shards.index import ShardSummary, cached_index, stored_indexes
+from clipmill.shards.index import ShardSummary, cached_index, is_private, stored_indexes
 from clipmill.shards.layouts import Layout, distinct_layout_sets
 from clipmill.shards.manifest import Manifest, ManifestCache, Paths
 from clipmill.storage.files import status_of, statuses_of
@@ -100,7 +100,8 @@ class ShardCatalog:
     def _has_index(self, place: int, cache: str | None) -> bool:
         shard = self.shards[place]
         found = stored_indexes(shard, cache) if is_url(shard) else [cached_index(shard, cache, status_of(shard))]
-        return any(index and index.summary.digest == self.expected(place)[1] for index in found)
+        shared = (index for index in found if index and not is_private(index.path))
+        return any(index.summary.digest == self.expected(place)[1] for index in shared)
 
     def _agrees(self, place: int, status: Status | OSError) -> bool:
         known, _ = self.expected(place)

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
@@ -156,19 +157,32 @@ def uid_in(data: bytes) -> bytes | None:
 
 def scan_shard(shard: str) -> bytes:
     """The contents of its index file."""
-    builder, damage, status = IndexBuilder(), None, status_of(shard)
+    status = status_of(shard)
     with place_of(shard).open("rb") as file:
-        read = reader_of(file)
-        try:
-            for sample in group_samples(read_members(read, status.size) if status.size else ()):
-                members = [
-                    (extension, size, read(start, min(size, _MAX_JSON_BYTES if extension == "json" else BLOCK)))
-                    for _, extension, _, start, size in sample
-                ]
-                builder.add(sample[0].key, sample[0].header_start, sample[-1].end, members)
-        except DamagedTarError as error:
-            damage = str(error)
+        return scan_file(file, status)
+
+
+def scan_file(file: BinaryIO, status: Status) -> bytes:
+    builder, damage, read = IndexBuilder(), None, reader_of(file)
+    try:
+        for sample in group_samples(read_members(read, status.size) if status.size else ()):
+            members = [
+                (extension, size, read(start, min(size, _MAX_JSON_BYTES if extension == "json" else BLOCK)))
+                for _, extension, _, start, size in sample
+            ]
+            builder.add(sample[0].key, sample[0].header_start, sample[-1].end, members)
+    except DamagedTarError as error:
+        damage = str(error)
     return builder.encode(status.size, status.modified_ns, damage, status.version)
+
+
+def parse_index(contents: bytes) -> tuple[ShardSummary, NDArray[np.void]]:
+    """Of what a scan gave."""
+    entries_start = len(MAGIC) + 4 + struct.unpack_from("<I", contents, len(MAGIC))[0]
+    header = json.loads(contents[len(MAGIC) + 4 : entries_start])
+    del header["rare"]
+    layouts = tuple(map(Layout.from_json, header.pop("layouts")))
+    return ShardSummary(layouts=layouts, **header), np.frombuffer(contents, ENTRY, offset=entries_start)
 
 
 def store_beside(shard: Place, size: int, builder: IndexBuilder) -> None:
@@ -183,6 +197,19 @@ def store_beside(shard: Place, size: int, builder: IndexBuilder) -> None:
 
 def stored_indexes(shard: str, cache: str | None) -> Iterator[ShardIndex]:
     return filter(None, map(read_index, _index_paths(shard, cache)))
+
+
+def private_indexes(shard: str, cache: str | None) -> Iterator[ShardIndex]:
+    """Those in a cache on this machine, which other nodes may not see."""
+    return filter(None, map(read_index, filter(is_private, _index_paths(shard, cache))))
+
+
+def is_private(index: Place) -> bool:
+    return isinstance(index, Path) and index.parent.name != FOLDER_NAME
+
+
+def store_private_index(shard: str, cache: str | None, contents: bytes) -> None:
+    _store(shard, list(filter(is_private, _index_paths(shard, cache))), contents)
 
 
 def cached_index(shard: str, cache: str | None, status: Status) -> ShardIndex | None:
@@ -202,9 +229,13 @@ def cached_index(shard: str, cache: str | None, status: Status) -> ShardIndex | 
 
 
 def build_index(shard: str, cache: str | None) -> ShardIndex:
-    contents, failure = scan_shard(shard), ""
     paths = _index_paths(shard, cache)
-    for path in paths[:1] if cache else paths:
+    return _store(shard, paths[:1] if cache else paths, scan_shard(shard))
+
+
+def _store(shard: str, paths: Sequence[Place], contents: bytes) -> ShardIndex:
+    failure = ""
+    for path in paths:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with publish(path) as file:

@@ -1,5 +1,6 @@
 """Which samples have the members that a job needs."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,8 +11,8 @@ from clipmill.terminal import log
 
 
 def split_extensions(text: str) -> tuple[str, ...]:
-    """Read `jpg;png`."""
-    return tuple(part.strip().lstrip(".").lower() for part in text.replace(",", ";").split(";") if part.strip())
+    """Read `jpg;png`. The extensions of several sources, joined by `::`, are taken together."""
+    return tuple(part.strip().lstrip(".").lower() for part in re.split("[,;]|::", text) if part.strip())
 
 
 @dataclass(frozen=True)

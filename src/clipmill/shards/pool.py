@@ -5,9 +5,9 @@ import hashlib
 import itertools
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,16 +15,19 @@ from numpy.typing import NDArray
 from clipmill.errors import ClipmillError
 from clipmill.parallel import map_in_threads
 from clipmill.shards.catalog import ShardCatalog
-from clipmill.shards.index import ShardIndex, build_index, cached_index, stored_indexes
+from clipmill.shards.index import ENTRY, ShardIndex, build_index, cached_index, stored_indexes
 from clipmill.shards.layouts import Layout
 from clipmill.shards.samples import Span, read_samples
 from clipmill.shards.tar import DamagedTarError
+from clipmill.storage.disk import read_open_ranges
 from clipmill.storage.files import read_ranges, status_of
+from clipmill.storage.node_cache import NodeCache, NoRoomError, in_background, name_for
 from clipmill.storage.service import REQUESTS_IN_FLIGHT, ChangedError, Status
-from clipmill.storage.urls import is_url
+from clipmill.storage.urls import Url, is_url
 
 _MAX_OPEN_INDEXES = 65536
 _SHARDS_PER_CHUNK = 65536
+_WORTH_WAITING_BYTES = 32 << 20
 
 
 class StoredSample(NamedTuple):
@@ -46,7 +49,10 @@ class Pool:
         self.shards = catalog.shards
         self._counts = catalog.counts(can_use)
         self.first_numbers = array("q", np.concatenate([[0], self._counts.cumsum()]).tobytes())
-        self.is_remote = any(map(is_url, self.shards[:1]))
+        self.is_remote = any(map(is_url, [*self.shards[:1], *self.shards[-1:]]))
+        self.total_bytes = int(catalog.rows["size"].sum())
+        self.node_cache: NodeCache | None = None  # for remote shards
+        self._asked_for: set[str] = set()
         self._catalog = catalog
         self._can_use = can_use
         self._cache = cache
@@ -75,13 +81,36 @@ class Pool:
 
     def entries(self) -> Iterator[tuple[int, NDArray[np.void]]]:
         """Each shard's number, and the index entries of its usable samples."""
+        filled = np.flatnonzero(self._counts).tolist()
+        return zip(filled, map_in_threads(self.entries_of, filled, self._threads(len(self.shards))), strict=True)
 
-        def usable_entries(shard: int) -> tuple[int, NDArray[np.void]]:
-            with self._reading(shard) as (index, _, _):
-                entries = index.entries()
-            return shard, entries[self._usable(index, entries)]
+    def entries_of(self, shard: int) -> NDArray[np.void]:
+        if not self._counts[shard]:
+            return np.zeros(0, ENTRY)
+        with self._reading(shard) as (index, _, _):
+            entries = index.entries()
+        return entries[self._usable(index, entries)]
 
-        return map_in_threads(usable_entries, np.flatnonzero(self._counts).tolist(), self._threads(len(self.shards)))
+    def _read_ranges(self, path: str, status: Status, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        if self.node_cache and ranges and (copy := self._copy(self.node_cache, path, status)):
+            with copy:
+                return read_open_ranges(copy.fileno(), ranges)
+        return read_ranges(path, ranges, like=status)
+
+    def _copy(self, cache: NodeCache, path: str, status: Status) -> BinaryIO | None:
+        """A large shard is read by ranges until it has arrived, and so is one that was evicted."""
+        name = f"{name_for(path, status.size, status.modified_ns)}.tar"
+        if (copy := cache.open(name)) or (name in self._asked_for and not cache.is_coming(name)):
+            return copy
+        fetch = partial(cache.fetch, name, status.size, partial(Url(path).service.chunks, path, like=status))
+        is_new = name not in self._asked_for
+        self._asked_for.add(name)
+        if status.size <= _WORTH_WAITING_BYTES:
+            with suppress(NoRoomError):
+                return fetch()
+        elif is_new:
+            in_background(lambda: None if cache.is_coming(name) else fetch().close())
+        return None
 
     def _threads(self, tasks: int) -> int:
         return min(tasks, REQUESTS_IN_FLIGHT) if self.is_remote else 1
@@ -95,7 +124,7 @@ class Pool:
                 runs = _runs([place + bisect.bisect_right(gaps, place) for place in places])
                 ranges = zip(index.byte_ranges(runs), runs, strict=True)
                 spans = [Span(start, end, stop - first) for (start, end), (first, stop) in ranges]
-                found = read_samples(partial(read_ranges, path, like=status), spans, images)
+                found = read_samples(partial(self._read_ranges, path, status), spans, images)
                 return list(zip(numbers, (StoredSample(*sample, path) for sample in found), strict=True))
 
         try:

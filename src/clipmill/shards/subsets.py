@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
@@ -89,6 +89,15 @@ def sorted_uids(parts: Iterable[Uids], scratch: Path) -> Uids:
     return uids
 
 
+class Lookup(NamedTuple):
+    """Those of a shard's entries whose uids are in the subset."""
+
+    entries: int  # how many the shard has
+    places: NDArray[np.int64]  # in the shard
+    starts: NDArray[np.int64]  # in the subset
+    copies: NDArray[np.int64]
+
+
 class SubsetMatcher:
     """Finds a subset's uids in the index entries of one shard after another."""
 
@@ -102,13 +111,20 @@ class SubsetMatcher:
 
     def copies(self, entries: NDArray[np.void]) -> NDArray[np.int64]:
         """How often each entry is wanted. Of several samples with one uid, only the first is."""
-        copies = np.zeros(len(entries), np.int64)
+        return self.claim(self.look_up(entries))
+
+    def look_up(self, entries: NDArray[np.void]) -> Lookup:
+        """The slow part, which changes nothing, and so may run in any process."""
         known = np.flatnonzero(entries["has_uid"])
         uids, firsts = np.unique(entries["uid"][known], return_index=True)
         starts, ends = np.searchsorted(self.uids, uids, "left"), np.searchsorted(self.uids, uids, "right")
-        wanted = (ends > starts) & ~self._found[starts.clip(max=len(self.uids) - 1)]
-        self._found[starts[wanted]] = True
-        copies[known[firsts[wanted]]] = (ends - starts)[wanted]
+        listed = ends > starts
+        return Lookup(len(entries), known[firsts[listed]], starts[listed], (ends - starts)[listed])
+
+    def claim(self, lookup: Lookup) -> NDArray[np.int64]:
+        copies, is_first = np.zeros(lookup.entries, np.int64), ~self._found[lookup.starts]
+        self._found[lookup.starts] = True
+        copies[lookup.places[is_first]] = lookup.copies[is_first]
         return copies
 
     def write_missing(self, path: Path) -> int:

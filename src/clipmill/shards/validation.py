@@ -42,12 +42,12 @@ def summarize_shards(shards: Sequence[str], cache: str | None, processes: int) -
 
 def stated_counts(shards: Sequence[str]) -> dict[str, int]:
     """What `sizes.json` says of each shard, or else img2dataset's stats file."""
-    stated = _size_tables(shards)
+    stated = size_tables(shards)
     return stated | _stats_files([shard for shard in shards if shard not in stated])
 
 
 def shard_problems(summaries: dict[str, ShardSummary]) -> Iterator[Problem]:
-    stated = _size_tables(list(summaries))
+    stated = size_tables(list(summaries))
     broken = [shard for shard, summary in summaries.items() if summary.damage or not summary.size]
     stated |= _stats_files([shard for shard in broken if shard not in stated])
     for shard, summary in summaries.items():
@@ -100,7 +100,7 @@ def update_size_tables(summaries: dict[str, ShardSummary], name: str) -> None:
     for shard, summary in summaries.items():
         tables[place_of(shard).with_name(name)][os.path.basename(shard)] = summary.count
     for path, counts in tables.items():
-        publish_text(path, json.dumps(_read_counts(path) | counts, indent=1))
+        publish_text(path, json.dumps(read_counts(path) | counts, indent=1))
 
 
 def _build(shard: str, cache: str | None) -> ShardSummary:
@@ -125,19 +125,19 @@ def _threads(shards: Sequence[str]) -> int:
     return threads_for(shards[0]) if shards else 1
 
 
-def _size_tables(shards: Sequence[str]) -> dict[str, int]:
+def size_tables(shards: Sequence[str]) -> dict[str, int]:
     folders = dict.fromkeys(map(os.path.dirname, shards))
-    tables = {folder: _read_counts(place_of(folder) / "sizes.json") for folder in folders}
+    tables = {folder: read_counts(place_of(folder) / "sizes.json") for folder in folders}
     return {os.path.join(folder, name): count for folder, table in tables.items() for name, count in table.items()}
 
 
 def _stats_files(shards: Sequence[str]) -> dict[str, int]:
     files = [place_of(os.path.splitext(shard)[0] + "_stats.json") for shard in shards]
-    found = zip(shards, map_in_threads(_read_counts, files, _threads(shards)), strict=True)
+    found = zip(shards, map_in_threads(read_counts, files, _threads(shards)), strict=True)
     return {shard: stats["successes"] for shard, stats in found if "successes" in stats}
 
 
-def _read_counts(path: Place) -> dict[str, int]:
+def read_counts(path: Place) -> dict[str, int]:
     try:
         table = json.loads(decode_text(path.read_bytes()))
         return {name: int(count) for name, count in table.items() if str(count).isdecimal()}

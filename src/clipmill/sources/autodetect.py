@@ -2,13 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from clipmill.errors import InputError, Problem
+from clipmill.errors import InputError
 from clipmill.options.common import DataOptions, ReadOptions
 from clipmill.options.import_paths import DATASET
+from clipmill.options.per_source import options_by_source
 from clipmill.shards.catalog import ShardCatalog
+from clipmill.shards.index import stored_indexes
 from clipmill.shards.manifest import ManifestCache, has_manifest
 from clipmill.shards.members import NeededMembers, split_extensions
 from clipmill.shards.patterns import PIPE, find_shards, first_compressed, is_shard_name
@@ -18,29 +20,25 @@ from clipmill.sources.captions import Captions
 from clipmill.sources.file_list import FileList, is_image_name
 from clipmill.sources.image_folders import list_images
 from clipmill.sources.imported import ImportedSource
-from clipmill.sources.json_keys import check_json_keys
-from clipmill.sources.records import Head, Source, Team
+from clipmill.sources.records import Team
+from clipmill.sources.shard_set import ShardSet, is_dry_run, open_shard_set
 from clipmill.sources.stream import Stream, open_stream_source
-from clipmill.sources.subset_source import select_subset
 from clipmill.sources.table_files import tables_at
 from clipmill.sources.tables import READERS, list_tables
 from clipmill.sources.tars import TarSource, open_tars
+from clipmill.storage.files import statuses_of
+from clipmill.storage.service import Status
 from clipmill.storage.urls import is_url, place_of
 from clipmill.terminal import log
 
 _ENOUGH_TO_TELL = 1000
 
-Part = TarSource | FileList | Stream | ImportedSource
+Part = TarSource | FileList | ShardSet | Stream | ImportedSource
 PartOpener = Callable[[str, ReadOptions, Team], Part]
 
 
-@dataclass(frozen=True)
-class OpenedParts:
-    sources: list[Source]  # one for each `::` part
-    shard_count: int
-    left_out: list[Problem]  # the rows and files of tables and folders
-    is_remote: bool  # some shards are read by position over a network
-    streams: list[Stream]
+class _ReadWhole(NamedTuple):
+    shards: Sequence[str]
 
 
 def holds_shards(name: str) -> bool:
@@ -99,6 +97,15 @@ def open_file_list(
         names_are_prompts=names_are_prompts,
         is_for_evaluation=is_for_evaluation,
     )
+    several = options_by_source(options.model_copy(update={"train_data": name})) if "::" in name else [options]
+    for part, own_options in zip(name.split("::"), several, strict=True):
+        _list_files(part, listing, own_options)
+    listing.finish()
+    _check_class_names(listing, names_are_prompts)
+    return listing
+
+
+def _list_files(name: str, listing: FileList, options: DataOptions) -> None:
     place = place_of(name)
     if holds_shards(name):
         tars = find_shards(name, compressed=True)
@@ -113,28 +120,6 @@ def open_file_list(
         list_tables(tables, listing, options)
     else:
         list_images(files_in_folder(place), name, listing, options)
-    listing.finish()
-    _check_class_names(listing, names_are_prompts)
-    return listing
-
-
-def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = None) -> OpenedParts:
-    """Open and check each source of `--train-data`, and apply `--subset` and `--max-train-samples`."""
-    names = (options.train_data or "").split("::")
-    parts = [(open_part or _open_part)(name, options, team) for name in names]
-    team.on_main(lambda: check_json_keys(parts, options))
-    tars = [part for part in parts if isinstance(part, TarSource)]
-    left_out = [problem for part in parts if isinstance(part, FileList) for problem in part.problems]
-    sources: list[Source] = [*parts]
-    if options.subset:
-        sources = [*select_subset(sources, options.subset, options.index_cache, team)]
-    streams, total = [part for part in parts if isinstance(part, Stream)], sum(map(len, sources))
-    if options.max_train_samples and streams:
-        raise InputError("--max-train-samples cannot cut shards that are read in sequence. Name fewer of them.")
-    if options.max_train_samples and total:
-        sources = [Head(part, -(-len(part) * options.max_train_samples // total)) for part in sources]
-    shard_count = sum(len(part.pool.shards) for part in tars) + sum(len(stream.shards) for stream in streams)
-    return OpenedParts(sources, shard_count, left_out, any(part.pool.is_remote for part in tars), streams)
 
 
 def _check_class_names(listing: FileList, are_prompts: bool) -> None:
@@ -150,23 +135,29 @@ def _check_class_names(listing: FileList, are_prompts: bool) -> None:
 def open_pictures(name: str, options: ReadOptions, team: Team) -> Part:
     """Any source, whether or not its images have captions."""
     extensions = split_extensions(options.image_key)
-    return _open_part(name, options, team, NeededMembers(extensions, extensions, "Name theirs with --image-key"))
+    return open_pairs(name, options, team, NeededMembers(extensions, extensions, "Name theirs with --image-key"))
 
 
-def _open_part(name: str, options: ReadOptions, team: Team, images_alone: NeededMembers | None = None) -> Part:
+def open_pairs(name: str, options: ReadOptions, team: Team, images_alone: NeededMembers | None = None) -> Part:
     if name.startswith(DATASET):
         return ImportedSource(name, options.train_data_args, "--train-data")
     if not team.on_main(lambda: holds_shards(name)):
         listing = open_file_list(name, options, needs_text=not images_alone)
         listing.check(options.max_damaged_fraction)
         return listing
-    return open_shards(name, images_alone or Captions.from_options(options).members, options, team)
+    return open_shards(name, images_alone or Captions.from_options(options).members, options, team, usual_order=None)
 
 
-def open_shards(name: str, needed: NeededMembers, options: ReadOptions, team: Team) -> TarSource | Stream:
-    found = team.on_main(lambda: _find(name, options.stream))
-    if isinstance(found, list):
-        return open_stream_source(found, needed, options, team)
+def open_shards(
+    name: str, needed: NeededMembers, options: ReadOptions, team: Team, usual_order: str | None = "indexed"
+) -> TarSource | ShardSet | Stream:
+    """With no order given, remote shards are read in lanes unless they have indexes."""
+    order = options.data_order or usual_order
+    found = team.on_main(lambda: _find(name, order, options))
+    if isinstance(found, _ReadWhole):
+        if order == "legacy":
+            return open_stream_source(list(found.shards), needed, options, team)
+        return open_shard_set(found.shards, needed, options, team)
     return open_tars(
         found,
         needed,
@@ -178,14 +169,25 @@ def open_shards(name: str, needed: NeededMembers, options: ReadOptions, team: Te
     )
 
 
-def _find(name: str, stream: bool) -> ShardCatalog | list[str]:
-    """A plain list for shards that are to be read in sequence."""
+def _find(name: str, order: str | None, options: ReadOptions) -> ShardCatalog | _ReadWhole:
     shards = find_shards(name, compressed=True, commands=True, manifests=(manifests := ManifestCache()))
-    if stream or shards[0].startswith(PIPE):
-        return list(shards)
+    if options.stream or order == "lanes" or shards[0].startswith(PIPE):
+        return _ReadWhole(shards)
     if compressed := first_compressed(shards):
         if any(shard.lower().endswith(".tar") for shard in shards):
-            cure = "Move it away, or pass --stream to read them all in sequence."
-            raise InputError(f"{compressed} lies among plain tars. {cure}")
-        return list(shards)
+            raise InputError(f"{compressed} lies among plain tars. Move it away, or pass --stream to read them all.")
+        return _ReadWhole(shards)
+    if is_url(shards[0]) and (not order or is_dry_run()) and not _are_indexed(shards, options.index_cache):
+        if not order:
+            return _ReadWhole(shards)
+        raise InputError(
+            f"The indexed order needs indexes, and a dry run downloads no shard. Run `clipmill index` on {name}."
+        )
     return ShardCatalog.from_manifests(shards, manifests)
+
+
+def _are_indexed(shards: Sequence[str], cache: str | None) -> bool:
+    """Judged by a few. A shard that has changed since is indexed again."""
+    tried = [shards[place] for place in dict.fromkeys((0, len(shards) // 2, len(shards) - 1))]
+    present = [shard for shard, status in zip(tried, statuses_of(tried), strict=True) if isinstance(status, Status)]
+    return bool(present) and all(any(stored_indexes(shard, cache)) for shard in present)

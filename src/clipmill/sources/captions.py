@@ -7,7 +7,7 @@ import random
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from clipmill.errors import DamagedSampleError
@@ -20,6 +20,7 @@ from clipmill.text_files import decode_caption
 MAX_CAPTION_CHARACTERS = 100_000
 TEXT_MEMBER = "txt"  # as a key of --json-text-key
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'", re.DOTALL)
+_OWN_KEYS = "caption keys"  # a member that no tar has
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,21 @@ class Captions:
 
     @classmethod
     def from_options(cls, options: DataOptions) -> Self:
-        fields = tuple(filter(None, map(str.strip, (options.json_text_key or "").split(";"))))
+        fields = tuple(filter(None, map(str.strip, (options.json_text_key or "").partition("::")[0].split(";"))))
         text_key = options.text_key
         if fields:
             text_key = f"json;{text_key}" if TEXT_MEMBER in fields else "json"
         members = NeededMembers(split_extensions(options.image_key), split_extensions(text_key))
         return cls(members, fields, options.json_text_key_probs or (), options.caption_per_line)
+
+    def as_members(self) -> dict[str, bytes]:
+        """A record with these has its caption where this says, whichever `Captions` reads it."""
+        return {_OWN_KEYS: json.dumps([self.members.target, self.json_fields]).encode()}
+
+    def are_in(self, record: Record) -> bool:
+        with contextlib.suppress(DamagedSampleError):
+            return bool(self.all_of(record))
+        return False
 
     def choose(self, record: Record, seed: int) -> str:
         """One caption; where the record has several, the seed decides."""
@@ -48,7 +58,11 @@ class Captions:
 
     def all_of(self, record: Record, seed: int = 0) -> list[str]:
         """The seed decides only between weighted JSON fields."""
-        captions = self._from_json(record, seed) if self.json_fields else self._from_text(record)
+        own = self
+        if _OWN_KEYS in record.members:
+            target, fields = map(tuple, json.loads(record.members[_OWN_KEYS]))
+            own = replace(self, members=replace(self.members, target=target), json_fields=fields)
+        captions = own._from_json(record, seed) if own.json_fields else own._from_text(record)
         if not captions:
             raise DamagedSampleError("the caption is empty")
         return captions

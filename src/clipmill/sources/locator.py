@@ -39,7 +39,7 @@ class Locator:
     def __call__(self, cell: str) -> Blob:
         name = re.sub(r"^/(?=\w:)", "", unquote(cell[7:])) if cell.startswith("file://") else cell
         if is_url(name):
-            if name.startswith(("s3:", "gs:", "az:")) and (blob := self._blob_at(name)):
+            if name.startswith(("s3:", "gs:", "az:", "hf:")) and (blob := self._blob_at(name)):
                 return blob
             cure = "download the pictures first, as img2dataset does" if name.startswith("http") else "nothing is there"
             raise DamagedSampleError(f"{cell[:200]} is a URL: {cure}")

@@ -4,7 +4,7 @@ import bisect
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -20,6 +20,25 @@ class Record(NamedTuple):
     origin: str  # the shard, or the image's own file
     image: bytes
     members: Mapping[str, bytes]  # the rest, by WebDataset extension
+
+
+class UnusableRecord(Record):
+    """In place of a sample that turns out to be lost or incomplete only when its shard is read."""
+
+    @classmethod
+    def of(cls, key: str, origin: str, reason: str) -> "UnusableRecord":
+        """Without a `reason` it is replaced, but does not count as damaged."""
+        return cls(key, origin, b"", {"reason": reason.encode(errors="backslashreplace")})
+
+    @property
+    def reason(self) -> str:
+        return self.members["reason"].decode()
+
+
+@runtime_checkable
+class Prefetcher(Protocol):
+    def prefetch(self, numbers: Sequence[int]) -> None:
+        """Begin to fetch records that will soon be read."""
 
 
 class Source(Protocol):
@@ -108,3 +127,8 @@ class Chain:
             own = list(group)
             records.update(zip(own, self.parts[part].read([n - self._firsts[part] for n in own]), strict=True))
         return [records[number] for number in numbers]
+
+    def prefetch(self, numbers: Sequence[int]) -> None:
+        for part, (first, end) in zip(self.parts, itertools.pairwise(self._firsts), strict=True):
+            if isinstance(part, Prefetcher):
+                part.prefetch([number - first for number in numbers if first <= number < end])

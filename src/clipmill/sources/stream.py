@@ -1,18 +1,15 @@
-"""Shards that are read in sequence: compressed ones, commands' output, and any under `--stream`."""
+"""The legacy order, which runs that release 0.1.0 began on compressed shards, commands or `--stream` go on in."""
 
-import bz2
 import errno
-import gzip
 import hashlib
 import io
 import itertools
 import lzma
 import random
-import subprocess
 import tarfile
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 
 from clipmill import parallel
 from clipmill.errors import ClipmillError, InputError, first_line, listing
@@ -24,9 +21,10 @@ from clipmill.shards.members import NeededMembers
 from clipmill.shards.patterns import PIPE
 from clipmill.shards.samples import LARGE_MEMBER_BYTES
 from clipmill.shards.tar import BLOCK, split_name
+from clipmill.shards.unpack import Peekable, decompressed, open_stored
 from clipmill.shards.validation import stated_counts
 from clipmill.sources.records import Record, Team
-from clipmill.storage.files import open_stream, statuses_of
+from clipmill.storage.files import statuses_of
 from clipmill.storage.service import Status
 from clipmill.terminal import log, track
 
@@ -34,10 +32,8 @@ _SHUFFLE_BUFFER_SAMPLES = 5000
 _SHUFFLE_BUFFER_BYTES = 256 << 20
 _SAMPLES_FOR_A_FIRST_LOOK = 50
 _OR_ALLOW_DAMAGE = "or pass --allow-damaged-shards to use what is left."
-_BZIP2_MARKS = tuple(b"BZh%d1AY" % level for level in range(1, 10))
 
 Sample = tuple[str, dict[str, bytes]]
-_Peekable = io.BufferedReader | gzip.GzipFile | lzma.LZMAFile | bz2.BZ2File
 
 
 class Stream:
@@ -95,7 +91,7 @@ class Stream:
                 yield Record(key, shard, image, members)
             if (stated := self.stated_counts.pop(shard, count)) != count:
                 log.warning(f"{shard} has {count:,} samples, not the {stated:,} that the run's length counts on.")
-        except _DamagedShardError as error:
+        except DamagedShardError as error:
             if not self._allow_damage:
                 raise ClipmillError(f"{error}. Restore it, {_OR_ALLOW_DAMAGE}") from None
             log.warning(f"{error}; the rest of it is lost.")
@@ -130,8 +126,8 @@ def samples_of(shard: str, needed: Sequence[str] | None = None) -> Generator[Sam
     key, members = "", dict[str, bytes]()
     try:
         with ExitStack() as stack:
-            stored = stack.enter_context(_output_of(shard) if shard.startswith(PIPE) else open_stream(shard))
-            file = _decompressed(stored, shard)
+            stored = stack.enter_context(open_stored(shard))
+            file = decompressed(stored, shard)
             if not file.peek(1) and not shard.startswith(PIPE):
                 return
             archive = stack.enter_context(tarfile.open(fileobj=(checker := _EndChecker(file)), mode="r|"))
@@ -149,19 +145,19 @@ def samples_of(shard: str, needed: Sequence[str] | None = None) -> Generator[Sam
         if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):  # no fault of the shard's
             cure = "Run the same command again once it is back."
             raise ClipmillError(f"Cannot read {shard}: {error.strerror}. {cure}") from None
-        raise _DamagedShardError(f"{shard} is damaged ({first_line(error)})") from None
+        raise DamagedShardError(f"{shard} is damaged ({first_line(error)})") from None
     if members:
         yield key, members
 
 
-class _DamagedShardError(ClipmillError):
+class DamagedShardError(ClipmillError):
     pass
 
 
 class _EndChecker(io.RawIOBase):
     """Notes where a stream's last byte that is not zero is, since `tarfile` takes most damage for the end."""
 
-    def __init__(self, file: _Peekable) -> None:
+    def __init__(self, file: Peekable) -> None:
         self._file = file
         self._length = self._filled = 0
 
@@ -177,35 +173,6 @@ class _EndChecker(io.RawIOBase):
             pass
         if self._filled > offset or self._length < offset + BLOCK:
             raise EOFError(f"it cannot be read past byte {offset:,}")
-
-
-def _decompressed(file: io.BufferedReader, shard: str) -> _Peekable:
-    opening = file.peek(8)
-    if opening.startswith(b"\x28\xb5\x2f\xfd"):
-        raise InputError(f"{shard} is compressed with zstd. Read it by a command: 'pipe:zstd -dc FILE'.")
-    if opening.startswith(b"\x1f\x8b"):
-        return gzip.open(file)
-    if opening.startswith(b"\xfd7zXZ"):
-        return lzma.open(file)
-    return bz2.open(file) if opening.startswith(_BZIP2_MARKS) else file
-
-
-@contextmanager
-def _output_of(shard: str) -> Iterator[io.BufferedReader]:
-    """A failed command is a fault of the storage, and never counts as a damaged shard."""
-    command = shard.removeprefix(PIPE)
-    with subprocess.Popen(command, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
-        assert isinstance(process.stdout, io.BufferedReader)
-        try:
-            yield process.stdout
-        except (tarfile.TarError, EOFError):
-            if process.stdout.read(1) or not process.wait():
-                raise
-        except BaseException:
-            process.kill()
-            raise
-        if process.wait():
-            raise ClipmillError(f"`{command}` failed with exit code {process.returncode}.")
 
 
 def _shuffled(records: Iterable[Record], draws: random.Random) -> Iterator[Record]:
@@ -229,7 +196,7 @@ def _look_first(shards: list[str], needed: NeededMembers, options: ReadOptions) 
         message = f"{len(lost):,} of {len(shards):,} shards are missing or unreadable:{listing(lost)}"
         raise InputError(f"{message}\nRestore them, {_OR_ALLOW_DAMAGE}")
     first: list[Sample] = []
-    with suppress(_DamagedShardError), closing(samples_of(shards[0])) as samples:  # damage is reported in training
+    with suppress(DamagedShardError), closing(samples_of(shards[0])) as samples:  # damage is reported in training
         first += itertools.islice(samples, _SAMPLES_FOR_A_FIRST_LOOK)
     layouts = [Layout(tuple(sorted(members)), (), 1, key, False) for key, members in first]
     if not any(map(needed.are_in, layouts)):

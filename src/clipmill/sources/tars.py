@@ -11,6 +11,7 @@ from clipmill.shards.members import NeededMembers
 from clipmill.shards.pool import Pool, StoredSample
 from clipmill.shards.samples import without_member
 from clipmill.shards.validation import check_shards, summarize_shards
+from clipmill.sources.exchange import share_indexes
 from clipmill.sources.records import Record, Team, share_of
 
 
@@ -57,9 +58,12 @@ def open_tars(
         )
 
     examined: list[int] = []
-    for places, found in team.on_all(examine_own_share):
+    shares = team.on_all(examine_own_share)
+    for places, found in shares:
         catalog.update(places, found)
         examined += places
+    if examined:
+        share_indexes([(shards[place], catalog.expected(place)[1]) for place in shares[team.rank][0]], cache, team)
     checked = examined if len(shards) > MANY_SHARDS else range(len(shards))
     team.on_main(lambda: check_shards(catalog.summaries(checked), allow_damage=allow_damaged_shards, of=len(shards)))
     team.on_main(lambda: needed.check(catalog.totals(), max_damaged_fraction))

@@ -14,9 +14,13 @@ def read_ranges(path: str | Path, ranges: Iterable[tuple[int, int]]) -> list[byt
     """The bytes of each (start, end); a range past the end of the file comes back short."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        return [os.pread(descriptor, end - start, start) for start, end in ranges]
+        return read_open_ranges(descriptor, ranges)
     finally:
         os.close(descriptor)
+
+
+def read_open_ranges(descriptor: int, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+    return [os.pread(descriptor, end - start, start) for start, end in ranges]
 
 
 @contextlib.contextmanager

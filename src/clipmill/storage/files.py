@@ -76,10 +76,10 @@ def read_ranges(name: str | Place, ranges: Iterable[tuple[int, int]], like: Stat
     return list(parts)
 
 
-def open_stream(name: str | Place) -> io.BufferedReader:
+def open_stream(name: str | Place, like: Status | None = None) -> io.BufferedReader:
     """To read from start to end, which takes one request."""
     if is_url(name):
-        return io.BufferedReader(ChunkReader(Url(str(name)).service.chunks(str(name))))
+        return io.BufferedReader(ChunkReader(Url(str(name)).service.chunks(str(name), like=like)))
     return open(str(name), "rb")
 
 

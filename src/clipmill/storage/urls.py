@@ -18,7 +18,14 @@ from clipmill.storage.service import Service
 
 _URL = re.compile(r"\w\w+://")
 # Imported on first use: their libraries are slow to load.
-_SERVICES = {"s3": "s3.S3", "http": "web.Web", "https": "web.Web", "gs": "clouds.Google", "az": "clouds.Azure"}
+_SERVICES = {
+    "s3": "s3.S3",
+    "http": "web.Web",
+    "https": "web.Web",
+    "gs": "clouds.Google",
+    "az": "clouds.Azure",
+    "hf": "hub.Hub",
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -130,7 +137,7 @@ class _Connections:
         scheme = url.partition("://")[0]
         if scheme not in _SERVICES:
             raise InputError(f"{url}: clipmill reads {', '.join(f'{name}://' for name in _SERVICES)} and local paths.")
-        names = ("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+        names = ("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "HF_ENDPOINT")
         key = (scheme, *map(os.environ.get, names))
         with self._lock:
             owner, earlier = self._services.get(key, (0, Service()))

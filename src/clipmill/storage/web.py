@@ -45,7 +45,7 @@ class Web(Service):
         status = _status(url, answer)
         if answer.status_code == 200 and end is not None and end < status.size:
             answer.close()
-            raise InputError(f"The server of {url} does not serve byte ranges. Pass --stream to read it in sequence.")
+            raise InputError(f"The server of {url} does not serve byte ranges. Pass --stream to read shards whole.")
 
         def body() -> Iterator[bytes]:
             unwanted = start if answer.status_code == 200 else 0

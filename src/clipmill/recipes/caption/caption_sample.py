@@ -8,6 +8,7 @@ from functools import partial
 from clipmill.errors import DamagedSampleError
 from clipmill.parallel import map_in_order
 from clipmill.sources.captions import MAX_CAPTION_CHARACTERS, Captions
+from clipmill.sources.lanes import LaneSource
 from clipmill.sources.records import Record, Source, Team, share_of
 from clipmill.sources.stream import Stream
 from clipmill.terminal import progress
@@ -37,8 +38,10 @@ def sample_captions(parts: Sequence[Source], captions: Captions, most: int, team
 
 def _jobs(part: Source, count: int) -> list[range | tuple[str, int]]:
     """Runs of records that are spread over the whole; or for a stream, how many to take from each shard's start."""
-    if isinstance(part, Stream):
-        shards = part.shards[:: max(1, len(part.shards) * _NEIGHBOURS // count)]
+    if isinstance(part, Stream | LaneSource):
+        # In lanes a shard is downloaded whole, so more of it is used.
+        each = _NEIGHBOURS if isinstance(part, Stream) else max(_NEIGHBOURS, len(part) // len(part.shards) // 4)
+        shards = part.shards[:: max(1, len(part.shards) * each // count)]
         return [(shard, len(part) if count >= len(part) else -(-count // len(shards))) for shard in shards]
     runs = -(-min(count, len(part)) // _NEIGHBOURS)
     starts = [len(part) * number // runs for number in range(runs + 1)]
@@ -51,7 +54,7 @@ def _read(parts: Sequence[Source], captions: Captions, job: tuple[int, range | t
     if isinstance(which, range):
         records, first = iter(part.read(which)), which.start
     else:
-        assert isinstance(part, Stream)
+        assert isinstance(part, Stream | LaneSource)
         records, first = itertools.islice(part.records_in(which[0]), which[1]), 0
     found: list[str] = []
     for seed, record in enumerate(records, start=first):

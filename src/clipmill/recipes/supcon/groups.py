@@ -150,7 +150,9 @@ def _open_part(name: str, config: SupconOptions, team: Team, section: str) -> Ta
             split_extensions(config.image_key), holders, cure="Name the group's member with --group-key"
         )
         if not isinstance(source := open_shards(name, needed, config, team), TarSource):
-            raise InputError(f"Groups are drawn by position, and {name} is read in sequence. Give plain tars.")
+            raise InputError(
+                f"Groups are drawn by position, and {name} is read whole. Give plain tars, without --stream."
+            )
         return source
     listing.check(config.max_damaged_fraction)
     return listing
