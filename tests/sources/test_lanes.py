@@ -109,6 +109,7 @@ def test_a_dry_run_downloads_no_shard_and_counting_is_done_once(runs, bucket, pr
     assert max(tar_requests(proxy)) < (tmp_path / "pool/00000000.tar").stat().st_size / 3
     assert any("Counting downloads 3 shard(s)" in line and "estimate" in line for line in logged)
     assert "clipmill index" in cli(*runs.words(train_data=url, data_order="indexed", dry_run=True), fails=2)
+    assert "--data-order indexed" in cli(*runs.words(train_data=url, val_fraction=0.2, dry_run=True), fails=2)
     assert sorted(load(url, 12)[0]) == list(range(120))
     assert sum(size > 100_000 for size in tar_requests(proxy)) == 3
     assert cli(*runs.words(train_data=url, dry_run=True, json=True))[0]["samples"] == 120

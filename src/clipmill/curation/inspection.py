@@ -25,11 +25,11 @@ from clipmill.sources.autodetect import holds_shards, open_file_list
 from clipmill.sources.captions import Captions
 from clipmill.sources.false_negatives import FalseNegatives
 from clipmill.sources.json_keys import check_json_keys
+from clipmill.sources.mixture import with_subsets
 from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Alone, Chain, Source, shuffled_numbers
 from clipmill.sources.sample_keys import SampleKey
 from clipmill.sources.spot_check import spot_check
-from clipmill.sources.mixture import with_subsets
 from clipmill.sources.tars import TarSource
 from clipmill.storage.urls import place_of
 from clipmill.terminal import track

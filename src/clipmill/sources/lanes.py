@@ -18,7 +18,7 @@ from clipmill.shards.subset_match import SubsetMatch, uid_digest
 from clipmill.shards.tar import DamagedTarError
 from clipmill.shards.whole import ShardContents
 from clipmill.sources.records import Record, UnusableRecord
-from clipmill.sources.shard_set import ShardSet
+from clipmill.sources.shard_set import ShardSet, is_dry_run
 from clipmill.sources.tars import record_of
 from clipmill.terminal import log
 
@@ -68,6 +68,9 @@ class LaneSource:
         return replace(self, most=count)
 
     def records_in(self, name: str) -> Iterator[Record]:
+        if is_dry_run() and self.found.is_remote:
+            yield from map(self._completed, self.found.first_records())
+            return
         shard = self.found.names.index(name)
         numbers = range(*self.first_numbers[shard : shard + 2].tolist())
         for first in range(0, len(numbers), _RECORDS_A_READ):
@@ -86,6 +89,9 @@ class LaneSource:
             records.update(zip(own, self._read_in(shard, contents, own), strict=True))
         return [records[number] for number in numbers]
 
+    def _completed(self, record: Record) -> Record:
+        return record._replace(members=with_members(record.members, self.added_members))
+
     def _shards_of(self, numbers: Sequence[int]) -> list[int]:
         return (np.searchsorted(self.first_numbers, numbers, side="right") - 1).tolist()
 
@@ -103,12 +109,7 @@ class LaneSource:
             raise ClipmillError(f"{name} has changed while it was in use. Restore it to continue this job.") from None
         for number, place in zip(numbers, places, strict=True):
             if place in samples:
-                record = record_of(StoredSample(*samples[place], name), needed.image)
-                yield (
-                    record._replace(members=with_members(record.members, self.added_members))
-                    if self.added_members
-                    else record
-                )
+                yield self._completed(record_of(StoredSample(*samples[place], name), needed.image))
             elif place == _NOT_THERE:
                 reason = contents.summary.damage or "lacks a sample that its count or its uids promise"
                 yield UnusableRecord.of(f"sample {number - first + 1}", name, f"the shard {reason}")

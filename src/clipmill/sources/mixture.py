@@ -153,5 +153,5 @@ def _open_with_any_captions(name: str, options: ReadOptions, team: Team) -> tupl
 
 def _first_records(part: Part) -> list[Record]:
     if isinstance(part, ShardSet):
-        return [Record(sample.key, part.names[0], b"", sample.members) for sample in part.first]
+        return part.first_records()
     return part.read(range(min(len(part), _RECORDS_TO_JUDGE_BY)))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from clipmill.sources.file_list import FileList
+from clipmill.sources.lanes import LaneSource
 from clipmill.sources.records import Chain, Record, Source
 from clipmill.sources.sample_keys import picture_id
 from clipmill.sources.spot_check import spot_check, within_budget
@@ -26,8 +27,8 @@ def find_overlap(training: Source, validation: Source) -> Overlap:
     shards: set[str] = set()
     pictures: set[int] = set()
     for part in training.parts if isinstance(training, Chain) else [training]:
-        if isinstance(part, TarSource | Stream):
-            shards |= origins.intersection(part.shards if isinstance(part, Stream) else part.pool.shards)
+        if isinstance(part, TarSource | Stream | LaneSource):
+            shards |= origins.intersection(part.pool.shards if isinstance(part, TarSource) else part.shards)
         pictures.update(map(picture_id, _likeliest(part, sizes)))
     shared = [key for (origin, key), (picture, _) in samples.items() if origin in shards or picture in pictures]
     return Overlap(len(samples), shared)
@@ -36,7 +37,7 @@ def find_overlap(training: Source, validation: Source) -> Overlap:
 def _likeliest(part: Source, sizes: set[int]) -> Iterable[Record]:
     if isinstance(part, FileList):  # it knows the size of every picture
         return spot_check(part, [number for number, size in enumerate(part.image_sizes()) if size in sizes])
-    if isinstance(part, Stream):
+    if isinstance(part, Stream | LaneSource):
         return within_budget(part.records_in(part.shards[0]))
     return _first_and_random(part)
 

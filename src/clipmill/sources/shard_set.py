@@ -7,9 +7,8 @@ import json
 import secrets
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -31,29 +30,23 @@ from clipmill.shards.index import ENTRY, cache_folder, cached_index
 from clipmill.shards.layouts import Layout
 from clipmill.shards.members import NeededMembers
 from clipmill.shards.patterns import PIPE
-from clipmill.shards.samples import LARGE_MEMBER_BYTES, windowed
-from clipmill.shards.tar import BLOCK, DamagedTarError, Member, group_samples, read_members
+from clipmill.shards.pool import StoredSample
+from clipmill.shards.tar import BLOCK
 from clipmill.shards.unpack import is_compressed
 from clipmill.shards.whole import FILE, NO_FILE, WholeShards
-from clipmill.sources.records import Team, share_of
-from clipmill.sources.stream import DamagedShardError, samples_of
-from clipmill.storage.files import open_stream, publish_text, read_ranges, status_of, statuses_of, threads_for
+from clipmill.sources.first_look import FirstSample, first_samples
+from clipmill.sources.records import Record, Team, share_of
+from clipmill.sources.tars import record_of
+from clipmill.storage.files import open_stream, publish_text, status_of, statuses_of, threads_for
 from clipmill.storage.node_cache import NodeCache, name_for
 from clipmill.storage.service import Status
 from clipmill.storage.urls import is_url
 from clipmill.terminal import log, progress, track
 
-_FIRST_SAMPLES = 8
 _COUNTED_AT_ONCE = 4
 _COUNTED_BETWEEN_SAVES = 256
 _OR_ALLOW_DAMAGE = "or pass --allow-damaged-shards to use what is left."
 _is_dry_run = ContextVar("is_dry_run", default=False)
-
-
-class FirstSample(NamedTuple):
-    key: str
-    members: dict[str, bytes]  # an image or a large member is empty
-    sizes: dict[str, int]
 
 
 @contextlib.contextmanager
@@ -110,6 +103,11 @@ class ShardSet:
         if (counts == UNKNOWN).any():
             counts = self._counted(counts, team)
         return counts
+
+    def first_records(self) -> list[Record]:
+        samples = [StoredSample(sample.key, sample.members, sample.shard) for sample in self.first]
+        images = self.needed.image
+        return [record_of(sample, images) for sample in samples if any(name in sample.members for name in images)]
 
     def listed_uids(self, shard: int) -> NDArray[np.void] | None:
         """Without reading the shard."""
@@ -228,8 +226,8 @@ def open_shard_set(names: Sequence[str], needed: NeededMembers, options: ReadOpt
         team.on_main(lambda: _report(names, faults, options.allow_damaged_shards))
     lost = frozenset(place for place in faults if rows["size"][place] == NO_FILE)
     shards = WholeShards(names, rows, NodeCache(options.shard_cache, options.shard_cache_gb), options.index_cache)
-    found = ShardSet(shards, files, lost, [], needed, options)
-    found = replace(found, first=team.on_main(lambda: _first_samples(found)))
+    present = ((names[place], int(rows["size"][place])) for place in range(len(names)) if place not in lost)
+    found = ShardSet(shards, files, lost, team.on_main(lambda: first_samples(present)), needed, options)
     _check_members(found)
     return found
 
@@ -269,41 +267,3 @@ def _report(names: Sequence[str], faults: dict[int, str], is_allowed: bool) -> N
     if not is_allowed:
         raise InputError(f"{message}\nRestore them, {_OR_ALLOW_DAMAGE}")
     log.warning(message)
-
-
-def _first_samples(found: ShardSet) -> list[FirstSample]:
-    """From the start of the first shard that has any. Damage is reported when training reaches it."""
-    first: list[FirstSample] = []
-    for place in itertools.islice((place for place in range(len(found.names)) if place not in found.lost), 3):
-        name, size = found.names[place], int(found.shards.files["size"][place])
-        if is_url(name):
-            with contextlib.suppress(DamagedTarError, InputError):  # compressed, or on a server without ranges
-                first = list(itertools.islice(_by_ranges(name, size, found.needed.image), _FIRST_SAMPLES))
-        if not first:
-            with contextlib.suppress(DamagedShardError), contextlib.closing(samples_of(name)) as samples:
-                for key, members in itertools.islice(samples, _FIRST_SAMPLES):
-                    small = {
-                        n: data if _is_text(n, len(data), found.needed.image) else b"" for n, data in members.items()
-                    }
-                    first.append(FirstSample(key, small, {n: len(data) for n, data in members.items()}))
-        if first:
-            break
-    return first
-
-
-def _is_text(extension: str, size: int, images: Sequence[str]) -> bool:
-    return extension not in images and size <= LARGE_MEMBER_BYTES
-
-
-def _by_ranges(name: str, size: int, images: Sequence[str]) -> Iterator[FirstSample]:
-    read, texts = windowed(partial(read_ranges, name), 0, size), {}
-
-    def members() -> Iterator[Member]:
-        for member in read_members(read, size):
-            texts[member] = (
-                read(member.data_start, member.size) if _is_text(member.extension, member.size, images) else b""
-            )
-            yield member
-
-    for sample in group_samples(members()):
-        yield FirstSample(sample[0].key, {m.extension: texts[m] for m in sample}, {m.extension: m.size for m in sample})
