@@ -17,7 +17,7 @@ from clipmill.terminal import log
 Config = TypeVar("Config", bound=CommonOptions)
 
 _LANES_OF_ONE_RANK = 16
-_USUAL_BLOCK = 8192
+USUAL_BLOCK = 8192
 _USUAL_RANKS_ON_A_NODE = 8
 _SHARE_OF_THE_CACHE = 0.8
 
@@ -43,10 +43,10 @@ def with_chosen_order(config: Config, data: TrainingData, world_size: int) -> Co
         if config.lanes or config.shuffle_block:
             log.info("note: --lanes and --shuffle-block have no effect unless shards are read in the lane order.")
         return config
-    lanes = config.lanes or (LANES_PER_RANK * world_size if world_size > 1 else _LANES_OF_ONE_RANK)
+    lanes = config.lanes or usual_lanes(world_size)
     on_a_node = -(-min(lanes, resolved(config.global_batch_size)) // _nodes(world_size))
     room = _SHARE_OF_THE_CACHE * NodeCache(config.shard_cache, config.shard_cache_gb).max_bytes
-    block = config.shuffle_block or max(_USUAL_BLOCK, *(_mean_count(source) for source in in_lanes))
+    block = config.shuffle_block or max(USUAL_BLOCK, *(_mean_count(source) for source in in_lanes))
     while not config.shuffle_block and _held_bytes(in_lanes, on_a_node, block) > room:
         if block // 2 < min(map(_mean_count, in_lanes)):
             break
@@ -57,6 +57,10 @@ def with_chosen_order(config: Config, data: TrainingData, world_size: int) -> Co
             "With a smaller cache, some are read twice. Raise --shard-cache-gb, or start with fewer --lanes."
         )
     return config.model_copy(update={"lanes": lanes, "shuffle_block": block})
+
+
+def usual_lanes(world_size: int) -> int:
+    return LANES_PER_RANK * world_size if world_size > 1 else _LANES_OF_ONE_RANK
 
 
 def cache_indexed_shards(config: CommonOptions, data: TrainingData, total_samples: int, world_size: int) -> None:
