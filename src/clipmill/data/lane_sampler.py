@@ -23,6 +23,7 @@ V = TypeVar("V")
 Numbers = NDArray[np.int64]
 
 LANES_PER_RANK = 4
+FIRST_BLOCK = 1024  # or a shard, if that has fewer samples
 _ATTEMPTS_IN_A_SHARD = 8
 _FEWEST_STEPS_AHEAD = 4
 
@@ -168,7 +169,9 @@ class LaneSampler:
         self, source: int, lane: int, piece: range, first: int, last: int, grows: bool
     ) -> Iterator[Numbers]:
         stream = self._streams[source]
-        smallest = min(self._block, stream.mean_count) if grows and isinstance(stream, ShardPasses) else self._block
+        smallest = self._block
+        if grows and isinstance(stream, ShardPasses):
+            smallest = min(smallest, stream.mean_count, FIRST_BLOCK)
         while first < last:
             start, stop = _block_around(first, smallest, self._block)
             # Neighbouring lanes go opposite ways, so that they need the shard between them at the same time.

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from clipmill.data.lane_sampler import LANES_PER_RANK
+from clipmill.data.lane_sampler import FIRST_BLOCK, LANES_PER_RANK
 from clipmill.data.training_data import TrainingData
 from clipmill.options.base import RawOptions, resolved
 from clipmill.options.common import CommonOptions
@@ -48,7 +48,7 @@ def with_chosen_order(config: Config, data: TrainingData, world_size: int) -> Co
     room = _SHARE_OF_THE_CACHE * NodeCache(config.shard_cache, config.shard_cache_gb).max_bytes
     block = config.shuffle_block or max(USUAL_BLOCK, *(_mean_count(source) for source in in_lanes))
     while not config.shuffle_block and _held_bytes(in_lanes, on_a_node, block) > room:
-        if block // 2 < min(map(_mean_count, in_lanes)):
+        if block // 2 < min(FIRST_BLOCK, *map(_mean_count, in_lanes)):
             break
         block //= 2
     if (needed := _held_bytes(in_lanes, on_a_node, block)) > room:
