@@ -15,10 +15,11 @@ from PIL import Image
 from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
 from clipmill.sources.arrow_tables import arrow_rows
-from clipmill.sources.autodetect import open_file_list, open_parts
+from clipmill.sources.autodetect import open_file_list
 from clipmill.sources.captioned_images import open_captioned
 from clipmill.sources.captions import Captions
 from clipmill.sources.labelled_images import open_labelled
+from clipmill.sources.mixture import open_parts
 from clipmill.sources.records import Alone
 from tests.support.samples import encode, picture, write_tar
 

@@ -327,7 +327,6 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    multiprocessing.set_forkserver_preload(["tools.bench.bucket"])
     folder = arguments.folder.absolute()
     if arguments.shuffle:
         shuffle()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from clipmill.errors import InputError, Problem
 from clipmill.options.common import ReadOptions
@@ -12,6 +13,7 @@ from clipmill.shards.samples import with_members
 from clipmill.sources.autodetect import Part, PartOpener, open_pairs
 from clipmill.sources.captions import Captions
 from clipmill.sources.file_list import FileList
+from clipmill.sources.json_keys import check_json_keys
 from clipmill.sources.lanes import LaneSource
 from clipmill.sources.records import Head, Record, Source, Team
 from clipmill.sources.shard_set import ShardSet
@@ -60,6 +62,9 @@ def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = 
         else:
             part = (open_part or open_pairs)(name, own_options[number], team)
         parts.append(part)
+    for key, own in {own.json_text_key: own for own in own_options if own.json_text_key}.items():
+        alike = [part for part, other in zip(parts, own_options, strict=True) if other.json_text_key == key]
+        team.on_main(partial(check_json_keys, alike, own))
     sources = with_subsets(parts, options, team)
     if options.max_train_samples:
         sources = _heads(sources, options.max_train_samples)
