@@ -10,6 +10,7 @@ from clipmill.errors import InputError
 from clipmill.sources.autodetect import open_file_list
 from clipmill.sources.captions import Captions
 from clipmill.sources.purpose import is_for_retrieval
+from tests.support.samples import caption, encode, picture
 
 BOAT, SAIL, DOG = "A red boat, at sea .", "a sail in the wind", "Two dogs run"
 
@@ -102,6 +103,13 @@ CAPTIONED = {
         lines({"messages": chat("a.jpg", BOAT)}, {"messages": chat("b.jpg", DOG)}),
         TWO,
     ),
+    "a caption beside each nested picture": (
+        ["a.jpg", "b.jpg"],
+        "t.json",
+        [{"sku": "x", "views": [{"path": "a.jpg", "caption": BOAT}, {"path": "b.jpg", "caption": DOG}]}],
+        TWO,
+    ),
+    "row numbers beside ids": (["1.jpg", "0.jpg"], "t.tsv", f"\tsku\ttext\n0\t1\t{BOAT}\n1\t0\t{DOG}\n", TWO),
     "Flickr8k": (
         ["Flicker8k_Dataset/a.jpg", "Flicker8k_Dataset/b.jpg"],
         "Flickr8k_text/Flickr8k.token.txt",
@@ -216,6 +224,7 @@ LABELLED = {
         "val_annotations.txt",
         "val_0.JPEG\tBoeing 717\t0\t32\t44\t62\nval_1.JPEG\tA320\t52\t55\t57\t59\n",
     ),
+    "an id and one other column": (["train/0a.jpg", "train/0b.jpg"], "t.csv", "id,type\n0a,Boeing 717\n0b,A320\n"),
     "CoOp's splits": (
         ["images/a.jpg", "images/b.jpg"],
         "split_zhou.json",
@@ -315,3 +324,17 @@ def test_captions_made_of_columns(tmp_path):
     assert captions("{title}", "a {c}") == ["Shirt", "a top", "{brand}", "a top", "a top"]
     with pytest.raises(InputError, match=r"'brnad', which .* does not have. Did you mean brand"):
         captions("{brnad}")
+
+
+def test_a_run_trains_on_one_split_and_evaluates_on_another(runs, cli, tmp_path):
+    images = []
+    for number in range(24):
+        (tmp_path / f"{number}.png").write_bytes(encode(picture(number)))
+        split = "val" if number < 5 else "train"
+        images.append({"filename": f"{number}.png", "split": split, "sentences": sentences(caption(number))})
+    path = build(tmp_path, [], "dataset.json", {"images": images})
+    job = runs.finish(train_data=path, split="train", val_data=path, val_split="val")
+    assert "19 samples" in job.stderr
+    assert "dataset.json: 5 samples" in job.stderr
+    assert "All splits" not in job.stderr
+    assert cli("inspect", path, "--split", "val", "--json", "-j", 0)[0]["samples"] == 5

@@ -83,6 +83,7 @@ def test_quotes_and_commas_typed_by_hand_swallow_no_row(root):
 def test_valid_csv_is_taken_at_its_word(root, logged):
     caption = "A poster.\nSource: scan.jpg, page 2"
     assert pairs(root, as_csv([("pics/a.png", caption), CLEAN[1]])) == [("pics/a.png", caption), CLEAN[1]]
+    assert pairs(root, as_csv([("pics/a.png", caption)]) + 'pics/a.png,"Jaws" poster')[0] == ("pics/a.png", caption)
     assert not logged
     assert pairs(root, 'image,text\npics/a.png,"Hi\npics/b.png,a 12"\n') == [("pics/a.png", "Hi\npics/b.png,a 12")]
     assert "look like rows" in logged[0]

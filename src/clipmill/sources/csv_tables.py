@@ -189,6 +189,7 @@ def _split_rows(
     like_a_row = re.compile(
         rf'\.({extensions})(#\d+)?"?\s*{mark}|{mark}[^{mark}\s]*\.({extensions})\s*$', re.IGNORECASE
     )
+    like_prose = re.compile(rf"[^{mark}]*: [^{mark}]*\.({extensions})", re.IGNORECASE)
     opens_a_field = re.compile(rf'(^|{mark}) *"')
     returned: deque[str] = deque()
     taken: list[str] = []
@@ -204,7 +205,9 @@ def _split_rows(
             yield first
             # The image's name may follow the field's closing quote, but no row starts inside a field.
             while (line := take()) is not None:
-                if like_a_row.search(line.replace('""', "").partition('"')[0]) and not is_valid_csv():
+                start = line.replace('""', "").partition('"')[0]
+                # `Source: a.jpg, page 2` is prose.
+                if like_a_row.search(start) and not like_prose.match(start) and not is_valid_csv():
                     return
                 yield line
 

@@ -80,7 +80,8 @@ class LayoutFinder:
         found = search.find(named, self._rows)
         if not found and not chooser.given("image") and (len(named) != 1 or self._holds_urls(named[0])):
             texts = chooser.candidates("label", self._names) + chooser.candidates("caption", self._names)
-            found = search.find([name for name in self._names if name not in texts], self._rows)
+            others = [name for name in self._names if name not in texts and not self._holds_row_numbers(name)]
+            found = search.find(others, self._rows)
         if len(found) == 1:
             if [found[0].column] != named:
                 self._guessed["image"] = found[0].column
@@ -129,13 +130,15 @@ class LayoutFinder:
             return others
         worded = [name for name in others if self._share(name, _LETTER) >= 0.5]
         labels = [name for name in worded if _LABEL_WORD.search(plain(name))]
+        hinted = [name for name in worded if _CAPTION_WORD.search(plain(name))]
         if role == "label":
-            return labels or (worded if all(map(is_unnamed, others)) else [])
+            is_plain = len(others) == 1 and not hinted and not self._chooser.candidates("caption", others)
+            return labels or (worded if is_plain or all(map(is_unnamed, others)) else [])
         worded = [name for name in worded if name not in labels + self._chooser.candidates("label", self._names)]
         prose = [name for name in worded if self._share(name, _PROSE) >= 0.5]
-        hinted = [name for name in worded if _CAPTION_WORD.search(plain(name))]
+        hinted = [name for name in hinted if name in worded]
         varied = [name for name in prose if _MOST_REPEATS * len(set(self._texts(name))) >= len(self._texts(name))]
-        titles = [name for name in varied if plain(name).endswith(("name", "title"))]
+        titles = [name for name in varied or worded if plain(name).endswith(("name", "title"))]
         return [name for name in hinted if name in prose] or hinted or (titles if len(titles) == 1 else varied)
 
     def _only(self, role: str, columns: list[str]) -> str:
@@ -172,6 +175,11 @@ class LayoutFinder:
                 f"{did_you_mean(missing[0], self._names)}\n{self._found}"
             )
         return templates if wanted else ()
+
+    def _holds_row_numbers(self, name: str) -> bool:
+        """As pandas writes them. They would match numbered pictures by chance."""
+        has_no_name = name.startswith("Unnamed:") or (is_unnamed(name) and not all(map(is_unnamed, self._names)))
+        return has_no_name and self._most(name, str.isdecimal)
 
     def _holds_splits(self, name: str) -> bool:
         if plain(name) in ("set", "subset", "partition", "usage") or "split" in plain(name):

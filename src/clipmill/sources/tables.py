@@ -10,6 +10,7 @@ from clipmill.errors import DamagedSampleError
 from clipmill.options.common import DataOptions
 from clipmill.sources.arrow_tables import read_arrow
 from clipmill.sources.caption_templates import CLASS, columns_of, fill
+from clipmill.sources.captions import as_list
 from clipmill.sources.cells import Cells, Row, key_of, texts_in, value_at
 from clipmill.sources.columns import FLAGS, ColumnChooser, plain
 from clipmill.sources.csv_tables import read_delimited
@@ -74,7 +75,8 @@ def list_tables(paths: Sequence[Place], listing: FileList, options: DataOptions)
             if isinstance(row, str):
                 listing.reject(where, row)
             elif not column or splits.keeps(standard_name(value_at(row, column))):
-                _add_row(listing, where, row, table)
+                for part in _parts_of(row, table.layout):
+                    _add_row(listing, where, part, table)
     if has_splits:
         splits.report()
     else:
@@ -86,6 +88,17 @@ def _describe_guesses(layout: Layout) -> str:
         return ""
     guesses = " and ".join(f"{column!r} is taken for the {role}" for role, column in layout.guessed.items())
     return f"{guesses}. Is that wrong? Give {' or '.join(FLAGS[role] for role in layout.guessed)}."
+
+
+def _parts_of(row: Cells, layout: Layout) -> list[Cells]:
+    """In a list of objects that each have a picture and a text, those two belong together."""
+    outer = {
+        key_of(row, name.partition(".")[0]) for name in (layout.pictures.column, layout.caption or layout.label or "")
+    }
+    if len(outer) > 1 or (key := outer.pop()) is None or not isinstance(items := as_list(row[key]), list):
+        return [row]
+    parts = [row | {key: item} for item in items]
+    return parts if parts and all(names_in(part, layout.pictures) for part in parts) else [row]
 
 
 def _add_row(listing: FileList, where: str, row: Cells, table: Table) -> None:
