@@ -15,8 +15,6 @@ from clipmill.sources.records import Record
 Batch = dict[str, Tensor]
 Json = dict[str, Any]  # plain values, as a file stores them
 ParameterGroup = dict[str, Any]  # as torch's optimizers take it
-# In a replay, the batch holds the first pass's features that need no gradient, under this prefix and their names.
-FIXED = "fixed/"
 RECIPE_PREFIX = "recipe:"  # before the names of the weights that are not the model's
 # Scores a model on every rank together. The names follow `eval/` in the metrics.
 Evaluator = Callable[[nn.Module], dict[str, float]]
@@ -79,6 +77,9 @@ class Outputs(NamedTuple):
     sums: dict[str, Tensor]  # scalar loss terms, not yet divided by their counts
 
 
+FeaturePart = Literal["rows", "columns"]  # of the features of a separable loss
+
+
 class Objective(nn.Module, ABC):
     """A method's mathematics. The engine owns accumulation and every collective.
 
@@ -87,6 +88,9 @@ class Objective(nn.Module, ABC):
 
     has_joint_loss = True
     one_row_per_sample = False  # of every feature. If so, the ranks need not exchange their row counts
+    # A separable loss reads some features, its "rows", only for the samples in `rows`, as the sigmoid loss reads the
+    # images. Those then need no replay. `forward` must also take a `FeaturePart`, and give only that part.
+    is_separable = False
 
     def prepare(self, batch: Batch) -> Batch:
         """Work without gradients that is done once for each micro-batch, such as running a frozen teacher."""

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.process import BaseProcess
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+Context = Any  # what autograd gives a custom function
 foreach_copy = torch._foreach_copy_
 foreach_lerp = torch._foreach_lerp_
 FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention
@@ -44,3 +47,8 @@ def loader_workers(iterator: Iterator[object]) -> Sequence[BaseProcess]:
 
 def shut_down_loader(iterator: Iterator[object]) -> None:
     iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def reduce_in_next_backward(ddp: DistributedDataParallel, outputs: Sequence[Tensor]) -> None:
+    """Although the forward pass that gave these outputs ran under `no_sync`. torch's own pipelining does the same."""
+    ddp.reducer.prepare_for_backward(list(outputs))

@@ -17,13 +17,13 @@ def plan(cli, shards, tmp_path):
 
 
 def test_any_number_of_gpus_gets_a_split_that_fits(plan):
-    roomy, one, cramped = plan("small", 8, 80), plan("small", 1, 40), plan("xlarge", 512, 12)
+    roomy, one, cramped = plan("small", 8, 80), plan("small", 1, 40), plan("xlarge", 512, 13.5)
     assert (roomy["micro_batches"], roomy["grad_checkpointing"]) == (1, False)
     assert one["micro_batches"] > 1
     assert not one["grad_checkpointing"]
     assert 25 < one["estimated_memory_gib"] < 40
     assert cramped["grad_checkpointing"]
-    assert cramped["estimated_memory_gib"] < 12
+    assert cramped["estimated_memory_gib"] < 13.5
 
 
 def test_what_the_user_sets_stands(plan, logged):
@@ -52,4 +52,4 @@ def test_the_footprint_is_what_a_real_forward_pass_holds(tmp_path, vision):
     with torch.profiler.profile(profile_memory=True) as profile:
         outputs = model(torch.randn(256, 3, side, side), torch.randint(1000, (256, 24)))
     held = sum(event.self_cpu_memory_usage for event in profile.key_averages()) / len(outputs[0])
-    assert 0.9 * held < measure_footprint(options, None).kept < 1.7 * held
+    assert 0.9 * held < sum(tower.kept for tower in measure_footprint(options, None).towers) < 1.7 * held

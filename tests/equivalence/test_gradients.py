@@ -24,7 +24,7 @@ CPU = World(torch.device("cpu"))
 @pytest.mark.parametrize("ranks", [None, 1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_gradients_equal_open_clips(runs, ranks, siglip):
     # 13 is split unevenly among the ranks, and again among their micro-batches.
-    common = runs.options | {"global_batch_size": 13, "siglip": siglip}
+    common = runs.options | {"global_batch_size": 13, "siglip": siglip, "kept_graphs": 1}
     cases = [common | {"accum_freq": n, "fast_towers": fast} for n, fast in itertools.product([1, 3], [True, False])]
     cases += [common | {"accum_freq": 2, "grad_checkpointing": True}, common | {"ddp_static_graph": True}]
     if ranks in (2, 3):
@@ -68,7 +68,7 @@ def test_a_whole_run_follows_open_clips_optimizer_and_schedule(runs, siglip):
 )
 def test_both_accumulation_passes_draw_the_same_masks(runs, tmp_path, vision, options):
     plan, parts, loader = assembled(
-        runs.options | options | {"model": tiny_model(tmp_path, vision), "accum_freq": 3}, CPU
+        runs.options | options | {"model": tiny_model(tmp_path, vision), "accum_freq": 3, "kept_graphs": 1}, CPU
     )
     [batches], features = first_batches(plan, loader, CPU), []
     parts.method.objective.register_forward_hook(lambda _, __, outputs: features.append(outputs.features["images"]))
@@ -81,8 +81,9 @@ def test_both_accumulation_passes_draw_the_same_masks(runs, tmp_path, vision, op
     assert not torch.allclose(features[5], first, atol=1e-3), "another step should draw other masks"
 
 
-def test_batch_norm_advances_once_for_each_micro_batch(runs, tmp_path):
-    runs.train(model=tiny_model(tmp_path, TINY_RESNET), accum_freq=3, max_steps=2)
+@pytest.mark.parametrize("options", [{}, {"kept_graphs": 1}, {"kept_graphs": 1, "siglip": True}])
+def test_batch_norm_advances_once_for_each_micro_batch(runs, tmp_path, options):
+    runs.train(model=tiny_model(tmp_path, TINY_RESNET), accum_freq=3, max_steps=2, **options)
     counters = {int(value) for name, value in runs.latest()["state_dict"].items() if "num_batches_tracked" in name}
     assert counters == {6}
 

@@ -70,13 +70,14 @@ def test_packing_wastes_little_and_settles_on_a_few_shapes():
         ),
         ({"pool_type": "avg", "final_ln_after_pool": True}, {"pool_type": "eos", "eos_id": 49407}, {}, ""),
         ({"image_size": [18, 13], "patch_dropout": 0.5}, {"width": 16, "proj_type": "none"}, {}, ""),
-        ({"pos_embed_type": "sin_cos_2d"}, {"no_causal_mask": True, "pool_type": "last"}, {}, "text"),
-        ({"qk_norm": True}, {"pool_type": "last"}, {"custom_text": True}, "image text"),
+        ({"pos_embed_type": "sin_cos_2d"}, {"no_causal_mask": True, "pool_type": "last"}, {}, ""),
+        ({"qk_norm": True}, {"pool_type": "last"}, {"custom_text": True}, ""),
+        ({}, {"pool_type": "avg"}, {}, "text"),
         (
             {"attentional_pool": True, "attn_pooler_queries": 2},
             {"embed_cls": True},
             {"custom_text": True},
-            "image text",
+            "",
         ),
     ],
 )
@@ -96,7 +97,7 @@ def test_the_fast_route_is_taken_exactly_where_it_is_exact(tmp_path, vision, tex
 
 
 def test_a_fast_route_that_disagrees_with_the_stock_one_steps_aside(tmp_path, monkeypatch):
-    monkeypatch.setattr(fast_open_clip, "_own_caption_mask", lambda *_: None)
+    monkeypatch.setattr(fast_open_clip, "own_caption_mask", lambda *_: None)
     towers, _ = towers_of(tmp_path)
     assert towers.routes["image"] == "fast"
     assert "differs" in towers.routes["text"]

@@ -46,7 +46,7 @@ def engine_gradients(cases, device="cpu", backend=None):
             if world.is_distributed and not plan.config.fsdp:
                 wrap_in_ddp(grad_cache, world, batches, 0, static_graph=parts.update.static_graph)
             loss = grad_cache(batches, 0)
-            trained = [(name, p) for name, p in parts.built.model.named_parameters() if p.requires_grad]
+            trained = [(name, p) for name, p in parts.built.model.named_parameters() if p.grad is not None]
             gradients = {name: whole(p.grad).cpu() for name, p in trained}
             results.append((float(loss), gradients, parts.method.summary))
     return results

@@ -11,6 +11,14 @@ from dataclasses import dataclass
 
 _STEP_LINE = re.compile(r"^step \d+/|Train Epoch: ")
 _ENOUGH_SAMPLES = 10_000_000
+_COMMANDS = {
+    "clipmill": ["clipmill", "train"],
+    "transformers": ["tools.bench.transformers_loop"],
+    "open_clip": [
+        *("open_clip_train.main", "--dataset-resampled", f"--log-metric-every-n-steps={_ENOUGH_SAMPLES}"),
+        *("--opt-kwargs", "fused=True"),
+    ],
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Job:
     micro_batches: int = 1
     own_flags: tuple[str, ...] = ()
     peer_flags: tuple[str, ...] = ()
+    peer: str = "open_clip"  # or transformers, or clipmill without `own_flags`
 
     def flags(self) -> list[str]:
         flags = {
@@ -53,12 +62,9 @@ def with_peer_packages(folder: str) -> dict[str, str]:
 
 def samples_per_second(side: str, job: Job) -> float:
     """The steady rate: start-up and the first steps are left out, and the run is ended before it saves."""
-    if side == "open_clip":
-        quiet = f"--log-metric-every-n-steps={_ENOUGH_SAMPLES}"
-        words = ["open_clip_train.main", *job.flags(), "--dataset-resampled", quiet, *job.peer_flags]
-    else:
-        words = ["clipmill", "train", *job.flags(), *job.own_flags]
-    environment = with_peer_packages(job.peer_packages) if side == "open_clip" else dict(os.environ)
+    program, flags = ("clipmill", job.own_flags) if side == "clipmill" else (job.peer, job.peer_flags)
+    words = [*_COMMANDS[program], *job.flags(), *flags]
+    environment = with_peer_packages(job.peer_packages) if program == "open_clip" else dict(os.environ)
     with tempfile.TemporaryDirectory() as logs:
         command = [sys.executable, "-u", "-m", *words, f"--logs={logs}"]
         arrivals = _time_step_lines(command, environment, job.warm_up_lines + job.timed_lines)

@@ -91,7 +91,10 @@ def _stock_update(model: Any, batches: list[Any], config: TrainConfig, device: t
     """open_clip's model, loss and optimizer, in the order of its trainer."""
     for [batch] in batches:
         batch["images"] = (batch["images"].permute(0, 3, 1, 2) / 127.5 - 1).contiguous()
-    optimizer, dense_loss = torch.optim.AdamW(model.parameters(), lr=1e-5), open_clip.ClipLoss(cache_labels=True)
+    optimizer, dense_loss = (
+        torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True),
+        open_clip.ClipLoss(cache_labels=True),
+    )
 
     def loss_of(images: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         return dense_loss(*model(images, tokens))

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,12 +19,11 @@ import boto3
 from tools.bench import end_to_end, in_process, loaders
 from tools.bench.crops import ensure_shards
 from tools.bench.end_to_end import Job
+from tools.bench.speed_table import ROWS, job_of
 from tools.s3_server import s3_server
 
 SIDES = ("open_clip", "clipmill")
 _LOSS_WIDTH = 512
-# With the share of the usual batch that each takes.
-_OTHER_MODELS = {"ViT-B-16": 1 / 4, "ViT-L-14": 1 / 8, "convnext_base": 1 / 8, "RN50": 1 / 4}
 _CAPTIONS_THAT_FILL_THE_CONTEXT = 16
 
 
@@ -33,6 +32,7 @@ class Bench:
     job: Job
     rounds: int
     folder: Path
+    rows: Sequence[str] = ()  # of the speed table
 
     def end_to_end(self) -> None:
         self._compare_rates("end to end", self.job)
@@ -46,10 +46,10 @@ class Bench:
             rows = (f"{loss} loss at 16,384 x {_LOSS_WIDTH}, ms", False), ("  added MiB", False)
             self._compare(partial(self._loss_cost, loss, 16384), *rows)
 
-    def accumulation(self) -> None:
-        job = replace(self._brief, batch_size=self.job.batch_size // 2, micro_batches=4)
-        job = replace(job, peer_flags=(*job.peer_flags, "--grad-checkpointing"))
-        self._compare_rates(f"4 x {job.batch_size}, the peer with DataComp's flags", job)
+    def table(self) -> None:
+        for name in self.rows:
+            job = job_of(ROWS[name], self.job, self.folder)
+            self._compare_rates(f"{name}, {job.micro_batches} x {job.batch_size}", job)
 
     def input(self) -> None:
         job = self._negligible
@@ -90,11 +90,6 @@ class Bench:
             milliseconds, memory = self._loss_cost(loss, 65536, "clipmill")
             print(f"{f'{loss} loss at 65,536, added MiB':<61}{memory:>11,.2f}   in {milliseconds:,.0f} ms", flush=True)
 
-    def other_models(self) -> None:
-        for model, share in _OTHER_MODELS.items():
-            job = replace(self._brief, model=model, batch_size=round(share * self.job.batch_size))
-            self._compare_rates(f"{model}, batch {job.batch_size}", job)
-
     def long_captions(self) -> None:
         shards = ensure_shards(self.folder / "long-captions", _CAPTIONS_THAT_FILL_THE_CONTEXT)
         self._compare_rates("captions that fill the context", replace(self._brief, shards=shards))
@@ -128,7 +123,7 @@ class Bench:
 
 
 USUAL_PARTS = ("end-to-end", "step", "loss")
-PARTS = (*USUAL_PARTS, "accumulation", "input", "bucket", "memory", "other-models", "long-captions", "large-loss")
+PARTS = (*USUAL_PARTS, "table", "input", "bucket", "memory", "long-captions", "large-loss")
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,6 +1,7 @@
 import argparse
 import json
 from functools import partial
+from typing import get_args
 
 from clipmill.cli.arguments import add_allow_import, number_in
 from clipmill.config.flags import add_flags, typed_options
@@ -9,7 +10,7 @@ from clipmill.config.resolve import with_absolute_paths
 from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
 from clipmill.options.base import RawOptions, changed_among, flag_of
-from clipmill.options.common import READING_OPTIONS, ModelOptions
+from clipmill.options.common import READING_OPTIONS, ModelOptions, PrecisionName
 from clipmill.options.paths import absolute, absolute_sources
 from clipmill.registry import RECIPE_EVAL_OPTIONS, RECIPE_TASKS
 from clipmill.report.scores import is_fraction
@@ -19,7 +20,7 @@ from clipmill.terminal import is_first_process, log, printable
 _SETS = ("imagenet_val", "imagenet_v2", "val_data")
 _MODEL_FLAGS = [name for name in ModelOptions.model_fields if name not in ("model", "pretrained_image")]
 _READING_FLAGS = [*READING_OPTIONS, "caption_per_line", "max_damaged_fraction"]
-_OTHER_FLAGS = ["batch_size", "workers", "device", "deterministic", "cache_dir", "index_cache"]
+_OTHER_FLAGS = ["batch_size", "workers", "device", "fast_towers", "deterministic", "cache_dir", "index_cache"]
 _SUITE_FLAGS = ("train_output_dir", "use_model", "data_dir", "tasklist", "output_dir")
 _LEADERBOARD_FLAGS = (
     *("submit", "track", "method_name", "author", "writeup", "email", "hf_username", "hf_repo_name"),
@@ -57,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_flags(parser, "template", *_SETS, "val_num_samples", *_MODEL_FLAGS, *_READING_FLAGS, *_OTHER_FLAGS)
     add_flags(parser, "val_data_args", *RECIPE_EVAL_OPTIONS)
+    precision = "Precision of the towers. Scores are always computed in float32 (default: fp32)"
+    add("--precision", choices=get_args(PrecisionName), help=precision)
     add_allow_import(parser)
     add = parser.add_argument_group("DataComp's suite").add_argument
     add("--data-dir", metavar="DIR", help="The folder or bucket that DataComp's download_evalsets.py filled")
@@ -73,7 +76,7 @@ def config_of(arguments: argparse.Namespace) -> TrainConfig:
     for name in _LEADERBOARD_FLAGS:
         if getattr(arguments, name) is not None:
             raise InputError(f"{flag_of(name)} is for DataComp's leaderboard, which clipmill does not submit to.")
-    options = typed_options(arguments)
+    options = typed_options(arguments) | {"precision": arguments.precision}
     config = with_absolute_paths(merge_layers(("", options | _model_options(arguments))))
     own_data = [name for name in _SETS if getattr(config, name)]
     if arguments.data:

@@ -12,7 +12,10 @@ class BatchSplit:
     global_size: int
     world_size: int
     micro_batches: int  # the same on every rank, or collectives inside the model would hang
-    recompute: bool = False  # activation checkpointing
+    recompute: bool = False  # gradient checkpointing
+    recomputed_share: float = 1.0  # of a fast tower's blocks, under gradient checkpointing
+    kept_graphs: int = 1  # micro-batches whose first pass keeps its graph, so that they need no replay
+    cached_prefixes: int = 0  # of the others, those that keep the output of their frozen blocks for the replay
 
     @classmethod
     def choose(cls, global_size: int, world_size: int, largest_micro_batch: int | None, at_least: int = 1) -> Self:
@@ -38,3 +41,12 @@ class BatchSplit:
 
     def micro_rows(self, rank: int) -> list[range]:
         return split_evenly(self.rows(rank), self.micro_batches)
+
+    def describe_memory_use(self) -> str:
+        """To follow the estimate in the start-up summary."""
+        text = ""
+        if self.recompute:
+            text += f", with activation checkpointing for {self.recomputed_share:.0%} of the blocks"
+        if self.kept_graphs > 1:
+            text += f"; {self.kept_graphs} micro-batches keep their activations"
+        return text

@@ -17,7 +17,8 @@ def wrap_in_ddp(
     """Wrap the objective, with trial passes over the first step's data that leave no trace."""
     objective = grad_cache.objective
     statistics = grad_cache.statistics.snapshot()
-    has_unused = any(world.gather(_has_unused_parameters(grad_cache, micro_batches[0], step)))
+    # With a separable loss, the last backward pass reaches only one tower.
+    has_unused = grad_cache.separates or any(world.gather(_has_unused_parameters(grad_cache, micro_batches[0], step)))
     # Running statistics do not affect training, and the main rank's are the ones that are saved and evaluated.
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     own_buffers: RawOptions = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}

@@ -22,7 +22,7 @@ class GatheredFeatures:
         groups = defaultdict(list)
         for name, feature in own.items():
             groups[row_counts[name], "float" if feature.is_floating_point() else feature.dtype].append(name)
-        self.features: Batch = {}
+        self._matrices: list[tuple[Tensor, list[str]]] = []
         self.leaves: list[Tensor] = []  # the matrices that take a gradient
         self._layouts: list[tuple[list[str], tuple[int, ...]]] = []
         for (counts, kind), names in groups.items():
@@ -31,7 +31,11 @@ class GatheredFeatures:
             if kind == "float":
                 self.leaves.append(matrix.requires_grad_())
                 self._layouts.append((names, counts))
-            self.features |= self._split(matrix, names)
+            self._matrices.append((matrix, names))
+
+    def features(self) -> Batch:
+        """Of the whole global batch. Each call gives them with a new graph to the `leaves`."""
+        return {name: part for matrix, names in self._matrices for name, part in self._split(matrix, names).items()}
 
     def own_gradients(self) -> Batch:
         """For this rank's rows, summed over all ranks' backward passes."""

@@ -1,18 +1,19 @@
 """Gradient caching: the gradient of a global batch's loss, exact for any ranks and micro-batches.
 
-A cross-sample loss needs every sample's features before any sample's backward pass. So the features come
-first, without graphs; the loss is differentiated with respect to them; and each micro-batch is then replayed
-with its rows of that gradient. The last one keeps its graph, and needs no replay.
+A cross-sample loss needs every sample's features before any sample's backward pass. So the features come first. The
+loss is differentiated with respect to them, and each micro-batch then gets its rows of that gradient. As many
+micro-batches as fit keep their graphs for that; the others run without one, and are replayed.
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from clipmill.contracts import FIXED, Batch, Objective, Outputs
+from clipmill.contracts import Batch, FeaturePart, Objective, Outputs
 from clipmill.distributed import World
 from clipmill.engine.batch_split import BatchSplit
 from clipmill.engine.flops import counting_flops
@@ -22,7 +23,17 @@ from clipmill.engine.loss_scaler import RunningStatistics
 from clipmill.engine.precision import autocast
 from clipmill.engine.stopwatch import Stopwatch
 from clipmill.seeds import derive_seed
-from clipmill.torch_private import after_backward
+from clipmill.torch_private import after_backward, reduce_in_next_backward
+from clipmill.towers.replay import ReplayCache, replay_cache
+
+
+@dataclass
+class _MicroBatch:
+    number: int
+    batch: Batch
+    kept: Outputs | None = None  # of the first pass, with its graph
+    cache: ReplayCache | None = None  # or else what the first pass leaves for the replay
+    feature_gradients: Batch = field(default_factory=dict)
 
 
 class GradCache:
@@ -34,46 +45,35 @@ class GradCache:
         self._world = world
         self._dtype = dtype
         self._seed = seed
-        self._rank_sizes = split.rank_sizes
+        self._split = split
         self._rows = split.rows(world.rank)
-        self._first_micro_size = len(split.micro_rows(world.rank)[0])
+        self._micro_rows = split.micro_rows(world.rank)
+        self.separates = objective.is_separable and split.micro_batches > 1
 
     def __call__(self, micro_batches: list[Batch], step: int, loss_scale: Tensor | float = 1.0) -> Tensor:
         """Leave `loss_scale` times the gradient in the parameters of every rank, and return the loss."""
-        batches = [self.prepare(batch) for batch in micro_batches]
-        denominators = self._global_counts(batches)
+        passes = [_MicroBatch(number, self.prepare(batch)) for number, batch in enumerate(micro_batches)]
+        denominators = self._global_counts([each.batch for each in passes])
         weight = loss_scale * self._world.size  # DDP and FSDP average over ranks, where we want the sum
-        last = len(batches) - 1
-        loss = torch.zeros((), device=self._world.device)
-        order = list(range(last + 1))
-        feature_gradients: list[dict[str, Tensor]] = [{} for _ in order]
-        kept = advanced_once = None
+        part: FeaturePart | None = "columns" if self.separates else None
+        loss, advanced_once = torch.zeros((), device=self._world.device), None
 
-        if self.objective.has_joint_loss:
-            with torch.no_grad():
-                features = [self.forward(batches[number], step, number).features for number in range(last)]
-            with self._synchronised(last == 0):
-                kept = self.forward(batches[last], step, last)
-            advanced_once = self.statistics.snapshot()
-            fixed = [name for name, feature in kept.features.items() if not feature.requires_grad]
-            for number, first_pass in enumerate(features):
-                batches[number] = batches[number] | {FIXED + name: first_pass[name] for name in fixed}
-            loss, feature_gradients = self._differentiate_joint_loss([*features, kept.features], weight)
-            order = [last, *range(last)]  # the kept graph first, or it would hold its memory throughout
-
-        for number in order:
-            # Only the final forward and backward may synchronise, or ranks would end with different gradients.
-            with self._synchronised(number == order[-1]):
-                outputs = kept or self.forward(batches[number], step, number)
-                kept = None
+        with self._deferring_reduction():
+            if self.objective.has_joint_loss:
+                features = [self._first_pass(each, step, part) for each in passes]
+                loss = self._differentiate_joint_loss(passes, features, step, weight)
+                advanced_once = self.statistics.snapshot()
+                del features
+                passes.sort(key=lambda each: each.kept is None)  # kept graphs first, which frees their memory
+            for each in passes:
+                with replay_cache(each.cache):
+                    outputs = each.kept or self.forward(each.batch, step, each.number, part)
+                each.kept = None
                 terms = [total / denominators[name] for name, total in outputs.sums.items()]
-                pairs = [(outputs.features[name], gradient) for name, gradient in feature_gradients[number].items()]
+                pairs = [(outputs.features[name], gradient) for name, gradient in each.feature_gradients.items()]
                 pairs += [(term * weight, torch.ones_like(term)) for term in terms]
-                tensors, gradients = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
-                if number == order[-1] and self._world.is_distributed:
-                    tensors[0].register_hook(self._time_the_last_reduction)
-                torch.autograd.backward(tensors, gradients)
-            loss = sum((term.detach() for term in terms), loss)
+                self._backward(pairs, is_last=each is passes[-1])
+                loss = sum((term.detach() for term in terms), loss)
 
         if is_sharded(self.objective):
             average_unsharded_gradients(self.objective, self._world)
@@ -89,25 +89,46 @@ class GradCache:
         with counting_flops() as count:
             self.forward(self.prepare(batch), step, 0)
         self.statistics.restore(statistics)
-        return count.total * len(self._rows) / self._first_micro_size
+        return count.total * len(self._rows) / len(self._micro_rows[0])
 
     def prepare(self, batch: Batch) -> Batch:
         with torch.no_grad(), autocast(self._world.device, self._dtype):
             return self.objective.prepare(batch)
 
-    def forward(self, batch: Batch, step: int, number: int) -> Outputs:
+    def forward(self, batch: Batch, step: int, number: int, part: FeaturePart | None = None) -> Outputs:
         """Dropout draws from the step, so a replay or a resumed run has the same masks, with no state to keep."""
         device = self._world.device
         seed = derive_seed(self._seed, "forward", step, self._world.rank, number)
+        if part == "rows":
+            seed = derive_seed(seed, part)
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
         with autocast(device, self._dtype):
-            return self.wrapped(batch)
+            return self.wrapped(batch, part) if part else self.wrapped(batch)
 
-    def _synchronised(self, now: bool) -> AbstractContextManager[object]:
-        """FSDP reduces after every micro-batch, or each rank would hold whole gradients in between."""
-        if isinstance(self.wrapped, DistributedDataParallel) and not now:
+    def _first_pass(self, each: _MicroBatch, step: int, part: FeaturePart | None) -> Batch:
+        if each.number >= self._split.micro_batches - self._split.kept_graphs:
+            each.kept = self.forward(each.batch, step, each.number, part)
+            return each.kept.features
+        each.cache = ReplayCache(self._world.device, holds_activations=each.number < self._split.cached_prefixes)
+        with torch.no_grad(), replay_cache(each.cache):
+            features = self.forward(each.batch, step, each.number, part).features
+        each.cache.is_replaying = True
+        return features
+
+    def _backward(self, pairs: list[tuple[Tensor, Tensor]], *, is_last: bool) -> None:
+        """From tensors and their gradients."""
+        tensors, gradients = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+        if is_last and self._world.is_distributed:
+            tensors[0].register_hook(self._time_the_last_reduction)
+            if isinstance(self.wrapped, DistributedDataParallel) and self._split.micro_batches > 1:
+                reduce_in_next_backward(self.wrapped, tensors)
+        torch.autograd.backward(tensors, gradients)
+
+    def _deferring_reduction(self) -> AbstractContextManager[object]:
+        """DDP reduces only in the last backward pass. FSDP does in each, or ranks would hold whole gradients."""
+        if isinstance(self.wrapped, DistributedDataParallel) and self._split.micro_batches > 1:
             return self.wrapped.no_sync()
         return nullcontext()
 
@@ -127,22 +148,39 @@ class GradCache:
         # Where nothing was counted the sum is zero too, and stays attached to the graph.
         return dict(zip(counts[0], torch.where(totals > 0, totals, 1), strict=True))
 
-    def _differentiate_joint_loss(self, parts: list[Batch], weight: Tensor | float) -> tuple[Tensor, list[Batch]]:
-        """This rank's share of the loss, and for each micro-batch the whole loss's gradient for its features."""
+    def _differentiate_joint_loss(
+        self, passes: list[_MicroBatch], parts: list[Batch], step: int, weight: Tensor | float
+    ) -> Tensor:
+        """Give each micro-batch the whole loss's gradient for its features. Returns this rank's share of the loss."""
         own = {name: torch.cat([part[name].detach() for part in parts]) for name in parts[-1]}
         with self._communicating():
             gathered = GatheredFeatures(own, self._row_counts(own), self._world)
-        share = self.objective.joint_loss(gathered.features, self._rows)
-        (share * weight).backward(inputs=gathered.leaves)
+        if self.separates:
+            share = torch.stack([self._run_rows(each, gathered, step, weight) for each in passes]).sum()
+        else:
+            share = self.objective.joint_loss(gathered.features(), self._rows)
+            (share * weight).backward(inputs=gathered.leaves)
         with self._communicating():
             gradients = gathered.own_gradients()
-        pieces = {name: gradient.split([len(part[name]) for part in parts]) for name, gradient in gradients.items()}
-        return share.detach(), [dict(zip(pieces, each, strict=True)) for each in zip(*pieces.values(), strict=True)]
+        for name, gradient in gradients.items():
+            for each, piece in zip(passes, gradient.split([len(part[name]) for part in parts]), strict=True):
+                each.feature_gradients[name] = piece
+        return share.detach()
+
+    def _run_rows(self, each: _MicroBatch, columns: GatheredFeatures, step: int, weight: Tensor | float) -> Tensor:
+        """One forward and backward pass, which also adds to the gradients of the columns."""
+        rows, features = self._micro_rows[each.number], columns.features()
+        for name, own in self.forward(each.batch, step, each.number, "rows").features.items():
+            features[name] = own.new_zeros(self._split.global_size, *own.shape[1:])  # the other rows are never read
+            features[name][rows.start : rows.stop] = own
+        share = self.objective.joint_loss(features, rows)
+        (share * weight).backward()
+        return share.detach()
 
     def _row_counts(self, features: Batch) -> dict[str, tuple[int, ...]]:
         """Of each feature, on each rank."""
         if self.objective.one_row_per_sample:
-            return dict.fromkeys(features, tuple(self._rank_sizes))
+            return dict.fromkeys(features, tuple(self._split.rank_sizes))
         table = torch.zeros(len(features), self._world.size, dtype=torch.int64)
         table[:, self._world.rank] = torch.tensor([len(feature) for feature in features.values()])
         counts = torch.tensor(self._world.sum_on_host(table.flatten().tolist())).view_as(table)

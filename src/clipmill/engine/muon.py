@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from clipmill.contracts import ParameterGroup
+from clipmill.distributed import World, split_evenly
 from clipmill.engine.fsdp import own_part, whole_tensor
 from clipmill.torch_private import AdamW
 
@@ -37,6 +38,7 @@ class MuonWithAdamW(AdamW):
 
     found_inf: Tensor
     grad_scale: Tensor | None
+    world = World(torch.device("cpu"))  # the ranks that share the work
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -56,12 +58,20 @@ class MuonWithAdamW(AdamW):
         if matrices.shape[1] == 3 * matrices.shape[2]:  # queries, keys and values in one
             matrices = matrices.unflatten(1, (3, -1)).flatten(0, 1)
         size = _STEP_SIZE * math.sqrt(max(1, matrices.shape[1] / matrices.shape[2]))
-        for parameter, step in zip(parameters, orthogonalised(matrices).reshape_as(directions), strict=True):
+        for parameter, step in zip(
+            parameters, self._orthogonalised_together(matrices).reshape_as(directions), strict=True
+        ):
             if isinstance(parameter, DTensor):
                 step = distribute_tensor(step, parameter.device_mesh, parameter.placements, src_data_rank=None)
             own_part(parameter).mul_(1 - goes_ahead * (lr * decay)).addcmul_(
                 own_part(step), goes_ahead, value=-lr * size
             )
+
+    def _orthogonalised_together(self, matrices: Tensor) -> Tensor:
+        """Every rank has the same matrices, so each takes a few, and they exchange the results."""
+        shares = split_evenly(range(len(matrices)), self.world.size)
+        own = shares[self.world.rank]
+        return self.world.gather_rows(orthogonalised(matrices[own.start : own.stop]), list(map(len, shares)))
 
     def _direction(self, parameter: Tensor, goes_ahead: Tensor) -> Tensor:
         """Nesterov's, whole. It takes the gradient away, so that AdamW passes the parameter by."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from clipmill.contracts import ParameterGroup
+from clipmill.distributed import World
 from clipmill.engine.muon import MuonWithAdamW
 from clipmill.errors import InputError
 from clipmill.options.base import resolved
@@ -53,6 +54,9 @@ def step_unless(optimizer: torch.optim.Optimizer, lr: float, *, skip: Tensor, di
     optimizer.step()
 
 
-def create_optimizer(groups: list[ParameterGroup], options: OptimizerOptions) -> torch.optim.Optimizer:
+def create_optimizer(groups: list[ParameterGroup], options: OptimizerOptions, world: World) -> torch.optim.Optimizer:
     kind = MuonWithAdamW if options.opt == "muon" else AdamW
-    return kind(groups, betas=(options.beta1, resolved(options.beta2)), eps=resolved(options.eps), fused=True)
+    optimizer = kind(groups, betas=(options.beta1, resolved(options.beta2)), eps=resolved(options.eps), fused=True)
+    if isinstance(optimizer, MuonWithAdamW):
+        optimizer.world = world
+    return optimizer

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.utils.data import default_collate
 from clipmill.contracts import Damage
 from clipmill.data.workers import Loaded, load_in_order
 from clipmill.distributed import World, split_evenly
+from clipmill.engine.precision import autocast
 from clipmill.errors import DamagedSampleError, InputError, listing
 from clipmill.images.decode import decode_image
 from clipmill.models.built_model import BuiltModel
@@ -22,6 +24,7 @@ from clipmill.options.base import RawOptions
 from clipmill.options.common import LoaderOptions
 from clipmill.sources.records import Record, Source
 from clipmill.terminal import log, progress
+from clipmill.towers.dual_encoder import Towers
 from clipmill.towers.tower import ClipModel, evaluation_mode
 
 # Far beyond any context length; BPE takes quadratic time on a long word.
@@ -31,7 +34,7 @@ Note = Any  # what a task keeps of a record, as JSON values
 
 @dataclass(frozen=True)
 class Encoder:
-    """Uses the stock model and the reference transform, in float32. All ranks call alike, and get the same."""
+    """Uses the library's own evaluation transform. All ranks call alike, and get the same."""
 
     model: ClipModel
     built: BuiltModel
@@ -39,6 +42,22 @@ class Encoder:
     batch_size: int
     options: LoaderOptions
     trained_with: RawOptions  # the options of the model's run; empty for a published model
+    fast_towers: bool = False
+    dtype: torch.dtype = torch.float32  # of the towers' products. Features and scores are always float32
+
+    @cached_property
+    def _towers(self) -> Towers | None:
+        if not self.fast_towers:
+            return None
+        return Towers(self.model, self.built.preprocess, self.built.tokenizer, fast=True)
+
+    def encode_images(self, images: Tensor) -> Tensor:
+        """From the transform's output to unit vectors."""
+        towers = self._towers  # before autocast, since it checks itself in float32
+        with autocast(self.world.device, self.dtype):
+            if towers is None:
+                return self.model.encode_image(images, normalize=True).float()
+            return towers.encode_images(images.permute(0, 2, 3, 1))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -82,7 +101,7 @@ class Encoder:
         """
 
         def rows_of(images: Tensor, shown: Tensor, notes: list[Note]) -> Tensor:
-            return reduce(self.model.encode_image(images, normalize=True)[shown], notes)
+            return reduce(self.encode_images(images)[shown], notes)
 
         return self.rows_of_images(name, source, note, rows_of, reduce(self._zeros(0), []), count)
 
@@ -126,7 +145,11 @@ class Encoder:
 
     def _encode_text(self, texts: Sequence[str]) -> Tensor:
         tokens = self.built.tokenizer([text[:MAX_CHARACTERS] for text in texts])
-        return self.model.encode_text(tokens.to(self.world.device), normalize=True)
+        towers, device = self._towers, self.world.device
+        with autocast(device, self.dtype):
+            if towers is None:
+                return self.model.encode_text(tokens.to(device), normalize=True).float()
+            return towers.encode_text({name: part.to(device) for name, part in towers.text.collate(tokens).items()})
 
     def _zeros(self, rows: int) -> Tensor:
         return torch.zeros(rows, self.model.embed_dim, device=self.world.device)

@@ -101,7 +101,15 @@ class RunEvaluation:
 
     def evaluator(self, built: BuiltModel, world: World, batch_size: int) -> Evaluator:
         def evaluate(model: nn.Module) -> dict[str, float]:
-            encoder = Encoder(cast(ClipModel, model), built, world, batch_size, self.config, dict(self.config))
+            encoder = Encoder(
+                cast(ClipModel, model),
+                built,
+                world,
+                batch_size,
+                self.config,
+                dict(self.config),
+                self.config.fast_towers,
+            )
             scores = self.task.score(encoder)
             return {name: score for key, name in self.names.items() if (score := scores[key]) is not None}
 

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from clipmill.losses.tiles import NEGLIGIBLE_LOG, Context, Tile, logits_of, own_rows, pull_back, tiles
+from clipmill.losses.tiles import NEGLIGIBLE_LOG, Tile, logits_of, own_rows, pull_back, tiles
+from clipmill.torch_private import Context
 
 
 def clip_loss(

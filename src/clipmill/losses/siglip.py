@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from clipmill.losses.tiles import NEGLIGIBLE_LOG, Context, Tile, own_rows, pull_back, tiles
+from clipmill.losses.tiles import NEGLIGIBLE_LOG, Tile, own_rows, pull_back, tiles
+from clipmill.torch_private import Context
 
 
 def siglip_loss(

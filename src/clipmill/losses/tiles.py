@@ -1,14 +1,14 @@
 """Walking a matrix of logits in tiles, so that memory is linear in the batch."""
 
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 # Products with numbers below about exp(-87) are denormal, which stalls a CPU; exp(-60) is already nothing.
 NEGLIGIBLE_LOG = -60.0
-Context = Any  # what autograd gives a custom function
 
 
 class Tile(NamedTuple):
@@ -17,9 +17,19 @@ class Tile(NamedTuple):
     diagonal: int  # where, as an offset of `Tensor.diagonal`, the matching pairs are; it may miss the tile
 
 
+def tile_side(device: torch.device) -> int:
+    """A tile fits a CPU's cache. On a GPU it is as large as memory allows, so that most batches are one tile."""
+    return gpu_tile_side(torch.cuda.get_device_properties(device).total_memory) if device.type == "cuda" else 1024
+
+
+def gpu_tile_side(memory: int) -> int:
+    """A tile of float32 logits takes at most a 64th of the memory: 18,000 x 18,000 in 80 GB."""
+    return math.isqrt(memory // 64 // 4)
+
+
 def tiles(queries: Tensor, keys: Tensor, first_match: int, side: int | None) -> Iterator[Tile]:
-    """Query i matches key `first_match + i`. Tiles are sized for a CPU's cache, or to keep a GPU busy."""
-    side = side or (1024 if queries.device.type == "cpu" else 4096)
+    """Query i matches key `first_match + i`."""
+    side = side or tile_side(queries.device)
     height = min(side, len(queries))
     width = side * side // height
     for top in range(0, len(queries), height):

@@ -35,6 +35,8 @@ class BuiltModel(ABC):
     # In a run, builds the model anew as it was before the run's first step.
     start: Callable[[], "BuiltModel"] = field(default=_has_no_start, compare=False, kw_only=True)
     misfit: str | None = field(default=None, kw_only=True)  # why the tokenizer does not suit the text tower
+    # Under gradient checkpointing, the share of the blocks that a fast tower recomputes. Other towers recompute all.
+    recomputed_share: float = field(default=1.0, kw_only=True)
 
     @property
     @abstractmethod

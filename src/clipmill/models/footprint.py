@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,77 +12,110 @@ from torch import Tensor, nn
 from clipmill.errors import InputError
 from clipmill.models.built_model import Skeleton
 from clipmill.models.factory import build_skeleton
+from clipmill.models.trial_pass import TRIAL_ROWS, TrialPass
 from clipmill.options.common import CommonOptions, ModelOptions
 from clipmill.towers.adapters import stock_towers
+from clipmill.towers.fast_paths import unchecked_fast_path
 from clipmill.towers.freeze import freeze_and_adapt
+from clipmill.towers.text_batches import pack_captions
+from clipmill.towers.tower import NotExactError, Tower
 
 _ORDINARY_TOKEN = 3
-_ROWS = 2  # as many as a tower has example images
 _QUICKER_ON_THE_CPU = 1_000_000  # parameters
+
+
+class Activations(NamedTuple):
+    """Of one tower in bytes, with captions that fill the context."""
+
+    kept: int  # by one sample for the backward pass
+    kept_if_recomputed: int
+    kept_by_a_block: int  # which holds it for a moment when it is recomputed
+    largest: int  # the largest tensor of one sample
+    frozen_prefix: int  # the output of its frozen blocks for one sample, if others follow that train
+    cast_weights: int  # the low-precision copies that one forward pass makes
 
 
 class Footprint(NamedTuple):
     parameters: int
     trainable: int
+    largest_trainable: int
     embedding_width: int
     input_values: int  # in one picture
-    # Bytes that one sample keeps for the backward pass in float32, with a caption that fills the context.
-    kept: int
-    kept_if_recomputed: int
+    towers: tuple[Activations, ...]  # the image tower first; or one entry for a model with a decoder
     teacher: "Footprint | None" = None  # a frozen model that runs beside it
+    is_separable: bool = False  # if so, only one micro-batch at a time has a graph in the image tower
 
     def enlarged(self, input_values: int) -> "Footprint":
-        """For samples of another size. Fused attention keeps no more than the other layers do."""
-        kept, recomputed = (each * input_values // self.input_values for each in (self.kept, self.kept_if_recomputed))
-        return self._replace(input_values=input_values, kept=kept, kept_if_recomputed=recomputed)
+        """For the image tower alone, on samples of another size. Fused attention keeps no more than other layers."""
+        *per_sample, cast_weights = self.towers[0]
+        scaled = [each * input_values // self.input_values for each in per_sample]
+        return self._replace(input_values=input_values, towers=(Activations._make([*scaled, cast_weights]),))
 
 
 def measure_footprint(
-    options: ModelOptions, cache_dir: str | None, own_skeleton: Callable[[str], Skeleton] | None = None
+    options: ModelOptions,
+    cache_dir: str | None,
+    own_skeleton: Callable[[str], Skeleton] | None = None,
+    device_type: str = "cpu",
 ) -> Footprint:
-    """If the options are a run's, what they freeze is frozen. `own_skeleton` builds a recipe's model on a device."""
+    """If the options are a run's, they set the precision and what is frozen. `own_skeleton` builds a recipe's model."""
     skeleton_on = own_skeleton or (lambda device: build_skeleton(options, device, cache_dir))
     with contextlib.suppress(RuntimeError, NotImplementedError, InputError):  # some models' code looks at values
         skeleton = skeleton_on("meta")
         if sum(parameter.numel() for parameter in skeleton.model.parameters()) > _QUICKER_ON_THE_CPU:
-            return _measure(skeleton, "meta", options)
+            return _measure(skeleton, "meta", options, device_type)
     with torch.random.fork_rng(devices=[]):
-        return _measure(skeleton_on("cpu"), "cpu", options)
+        return _measure(skeleton_on("cpu"), "cpu", options, device_type)
 
 
-def _measure(skeleton: Skeleton, device: str, options: ModelOptions) -> Footprint:
-    model = skeleton.model
-    tokens = torch.full((_ROWS, skeleton.context_length), _ORDINARY_TOKEN, device=device)
+def _measure(skeleton: Skeleton, device: str, options: ModelOptions, device_type: str) -> Footprint:
+    model, run = skeleton.model, options if isinstance(options, CommonOptions) else None
+    tokens = torch.full((TRIAL_ROWS, skeleton.context_length), _ORDINARY_TOKEN)
+    tokens[:, 0] = torch.arange(TRIAL_ROWS)
+    tokens[:, -1] += 1  # so that nothing looks like a repeat or like padding
     with torch.device(device):
         towers = stock_towers(model, {"size": skeleton.image_size, "mean": [0.0], "std": [1.0]}, tokens)
-    if isinstance(options, CommonOptions):
-        freeze_and_adapt(model, towers, options)
+    if run:
+        freeze_and_adapt(model, towers, run)
 
-    def encode() -> Tensor:
+    def forward_passes() -> Iterator[Callable[[], Tensor]]:
         if skeleton.has_decoder:
-            outputs = model(torch.zeros(_ROWS, 3, *skeleton.image_size, device=device), tokens)
-            return outputs if isinstance(outputs, Tensor) else outputs["text_features"]
-        *_, features = (tower.encode(tower.collate(tower.examples())) for tower in towers.values())
-        return features
+            images = torch.zeros(TRIAL_ROWS, 3, *skeleton.image_size, device=device)
+            yield lambda: _text_output(model(images, tokens.to(device)))
+            return
+        for side, stock in towers.items():
+            tower: Tower = stock
+            if run and run.fast_towers:
+                with contextlib.suppress(NotExactError):
+                    tower = unchecked_fast_path(side, stock)
+            collate = tower.collate
+            if isinstance(collate, partial) and collate.func is pack_captions:
+                collate = partial(pack_captions, end_token=None)  # these tokens have no end, but their last is highest
+            yield partial(tower.encode, stock.example_batch(collate))
 
-    kept, width = _kept_bytes(model, encode)
+    def trials() -> list[TrialPass]:
+        is_low = run is not None and run.precision != "fp32"
+        return [TrialPass(model, is_low=is_low, is_cuda=device_type == "cuda").watch(each) for each in forward_passes()]
+
+    plain = trials()
     with contextlib.suppress(AssertionError, NotImplementedError, ValueError):  # not every tower can
         model.set_grad_checkpointing()
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    return Footprint(
-        parameters, trainable, width, 3 * math.prod(skeleton.image_size), kept, _kept_bytes(model, encode)[0]
+    depths = [max(1, sum(map(_trains, tower.blocks()))) for tower in towers.values()]
+    activations = tuple(
+        Activations(
+            each.kept, recomputing.kept, each.kept // depth, each.largest, each.frozen_prefix, each.cast_weights
+        )
+        for each, recomputing, depth in zip(plain, trials(), depths, strict=False)
     )
+    trainable = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    input_values = 3 * math.prod(skeleton.image_size)
+    return Footprint(parameters, sum(trainable), max(trainable, default=0), plain[-1].width, input_values, activations)
 
 
-def _kept_bytes(model: nn.Module, encode: Callable[[], Tensor]) -> tuple[int, int]:
-    """For each sample, and the embedding's width."""
-    weights = [tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers())]
-    storages = {}
+def _trains(block: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in block.parameters())
 
-    def note(tensor: Tensor) -> None:
-        storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
 
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
-        width = encode().shape[-1]
-    return sum(storages[key].nbytes() for key in storages.keys() - set(map(id, weights))) // _ROWS, width
+def _text_output(outputs: Tensor | Mapping[str, Tensor]) -> Tensor:
+    return outputs if isinstance(outputs, Tensor) else outputs["text_features"]

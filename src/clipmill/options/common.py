@@ -238,6 +238,9 @@ class ExecutionOptions(Options):
     device: str = option("auto", "Device to run on: auto, cpu, cuda or cuda:N")
     precision: PrecisionName = option("amp_bf16", "Mixed precision: amp_bf16 is bfloat16, and amp is float16")
     grad_checkpointing: bool | None = option(None, "Recompute activations to save memory (default: where needed)")
+    kept_graphs: PositiveCount | None = option(
+        None, "Micro-batches that keep their activations, and so need no second forward pass (default: as many as fit)"
+    )
     device_memory: PositiveAmount | None = option(None, "Memory of each rank in GiB (default: its device's)")
     fsdp: bool = option(False, "Shard the weights, gradients and optimizer state across the ranks")
     fast_towers: bool = option(True, "Skip work in the towers that cannot change the result")

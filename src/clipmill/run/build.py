@@ -51,7 +51,9 @@ def build_run(plan: RunPlan, world: World) -> BuiltRun:
     config = plan.config
     built = prepare_model(plan, world)
     start_digest = _start_digest(plan, built, world)
-    built = replace(built, start=partial(_rebuild_start, plan, start_digest))
+    built = replace(
+        built, start=partial(_rebuild_start, plan, start_digest), recomputed_share=plan.split.recomputed_share
+    )
     blend = _open_blender(plan, built)
     method = plan.recipe.build(config, built)
     if plan.ramp and not isinstance(method.transform, Augmenting):
@@ -70,7 +72,7 @@ def build_run(plan: RunPlan, world: World) -> BuiltRun:
     groups = _parameter_groups(config, method, weights)
     if is_sharded:
         groups = shard(method.objective, groups, world)
-    update = _build_update(plan, method.objective, weights, create_optimizer(groups, config), world)
+    update = _build_update(plan, method.objective, weights, create_optimizer(groups, config, world), world)
     state = TrainState(weights, update.optimizer, update.loss_scaler, ema=update.ema)
     if plan.checkpoint:
         plan.checkpoint.restore(state)

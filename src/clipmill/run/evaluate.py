@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from clipmill.distributed import World, join_world
-from clipmill.engine.precision import cuda_kernels
+from clipmill.engine.precision import compute_dtype, cuda_kernels
 from clipmill.errors import ClipmillError, InputError, did_you_mean, listing
 from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.imagenet import open_imagenet
@@ -56,7 +58,10 @@ class _Variant:
     def digest(self) -> str:
         """Of all that decides the scores."""
         built = self.encoder.built
-        described = json.dumps([digest_of(built.model), built.architecture, built.preprocess], default=str)
+        facts: list[object] = [digest_of(built.model), built.architecture, built.preprocess]
+        if self.encoder.dtype != torch.float32:
+            facts.append(self.encoder.dtype)
+        described = json.dumps(facts, default=str)
         return hashlib.sha256(described.encode()).hexdigest()[:32]
 
 
@@ -185,8 +190,13 @@ def _variants(config: CommonOptions, weights: ChosenWeights, world: World) -> It
             refuse_changed(config, kind.eval_options, f"is for {name}s, and {config.model} is not one. Remove it.")
     if not weights.alphas:
         opened.mention_alpha()
+    dtype = compute_dtype(config.precision if "precision" in config.model_fields_set else "fp32")
+    if dtype != torch.float32 and not built.is_dual_encoder:
+        log.info(f"note: --precision has no effect on a {built.kind}, which is scored in float32.")
     batch_size, trained_with = config.batch_size or DEFAULT_BATCH_SIZE, checkpoint.facts.config if checkpoint else {}
-    encoder = Encoder(built.model.to(world.device), built, world, batch_size, config, trained_with)
+    encoder = Encoder(
+        built.model.to(world.device), built, world, batch_size, config, trained_with, config.fast_towers, dtype
+    )
     alphas: list[float | None] = [*weights.alphas] or [None]
     for alpha in alphas:
         if alpha is not None:

@@ -1,8 +1,9 @@
-"""Choosing the micro-batch and activation checkpointing, so that a step fits in every rank's memory."""
+"""Choosing the micro-batch, what is recomputed and what is kept, so that a step fits in every rank's memory."""
 
 import bisect
 import os
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,19 +16,18 @@ from clipmill.engine.batch_split import BatchSplit
 from clipmill.models.footprint import Footprint, measure_footprint
 from clipmill.options.base import resolved
 from clipmill.options.common import CommonOptions
+from clipmill.options.import_paths import is_import_path
 from clipmill.recipes.recipe import Recipe
+from clipmill.run.memory_estimate import GIB, MemoryModel
 from clipmill.terminal import log
 
-GIB = 1 << 30
 # What a step may fill. A GPU's allocator fragments; a host also runs loaders and other programs.
 _USABLE_SHARE = {"cuda": 0.85, "cpu": 0.6}
-# A micro-batch that the user chose gets the benefit of the doubt.
-_OVERESTIMATE = 1.25
-_LIBRARIES_AND_TILES = GIB
-# Autocast halves the matrix products' tensors, but not those of the norms and the residual stream.
-_LOW_PRECISION_SHARE = 0.65
+# Memory that is merely spare is used with more caution, since other programs may want it.
+_SPARE_SHARE = {"cuda": 0.7, "cpu": 0.5}
 # Accumulation costs no more than recomputing does, until the micro-batch is too small to keep a device busy.
 _SMALLEST_EFFICIENT_MICRO_BATCH = 16
+_RECOMPUTED_SHARES = [eighths / 8 for eighths in range(1, 9)]
 
 
 @dataclass(frozen=True)
@@ -45,65 +45,73 @@ def fit_batch(
     config: CommonOptions, recipe: Recipe, world: World, world_size: int, stored: RunFacts | None
 ) -> tuple[BatchSplit, Memory]:
     """The same on all ranks. A resumed run keeps its `stored` split where it can, and with it its bits."""
-    asked = BatchSplit.choose(resolved(config.global_batch_size), world_size, config.batch_size, config.accum_freq)
-    asked = replace(asked, recompute=bool(config.grad_checkpointing))
+    kind = world.device.type
     present = int(config.device_memory * GIB) if config.device_memory else _smallest_memory(world)
-    footprint = world.on_main(lambda: _footprint(config, recipe))
-
-    def need(split: BatchSplit) -> int:
-        return estimate_bytes(footprint, split, config)
-
-    def fitted(split: BatchSplit) -> BatchSplit:
-        """With as few micro-batches as fit, or failing that as many as are allowed."""
-        most = split.micro_batches if config.batch_size else split.global_size // world_size
-        counts = range(split.micro_batches, most)
-        fitting = bisect.bisect_left(counts, True, key=lambda n: need(replace(split, micro_batches=n)) <= usable)
-        return replace(split, micro_batches=split.micro_batches + fitting)
-
-    usable = present * (_OVERESTIMATE if config.batch_size else _USABLE_SHARE[world.device.type])
-    split = fitted(asked)
-    is_cramped = split.largest_micro_batch < min(_SMALLEST_EFFICIENT_MICRO_BATCH, asked.largest_micro_batch)
-    recomputing = replace(split, recompute=True)
-    if config.grad_checkpointing is None and (is_cramped or need(split) > usable) and need(recomputing) < need(split):
-        split = fitted(replace(asked, recompute=True))
-    if (earlier := _split_to_keep(stored, config, world_size)) and need(earlier) <= max(present, usable):
+    need = MemoryModel(world.on_main(lambda: _footprint(config, recipe, kind)), config, kind, present).peak
+    # A micro-batch that the user chose gets the benefit of the doubt.
+    usable = present * (1 if config.batch_size else _USABLE_SHARE[kind])
+    split = _split_that_fits(config, world_size, lambda split: need(split) <= usable)
+    if split.recompute and not config.grad_checkpointing and need(split) >= need(replace(split, recompute=False)):
+        split = replace(split, recompute=False)  # this model cannot recompute
+    split = _using_spare_memory(split, config, lambda split: need(split) <= present * _SPARE_SHARE[kind])
+    if (earlier := _split_to_keep(stored, config, world_size)) and need(earlier) <= max(present, need(split)):
         split = earlier
-    if need(split) > max(present, usable):
+    if need(split) > present:
         cure = "Lower --batch-size" if split.largest_micro_batch > 1 else "Pass --fsdp, and use more ranks"
         log.warning(f"A step may not fit in memory: it needs {Memory(need(split), present).describe()}. {cure}.")
     return split, Memory(need(split), present)
 
 
-def estimate_bytes(footprint: Footprint, split: BatchSplit, config: CommonOptions) -> int:
-    """At the peak of a step. It errs upwards where captions are short, or towers are fast."""
-    is_low = config.precision != "fp32"
-    # The weights; and for those that train the gradients, two moments and the average.
-    state = 4 * footprint.parameters + (16 if config.ema_decay else 12) * footprint.trainable
-    if config.fsdp:  # evaluation gathers the whole weights
-        state = min(state, state // split.world_size + 4 * footprint.parameters)
-    kept: float = footprint.kept * 1.1  # the backward pass holds one block's gradients too
-    if split.recompute:
-        kept = min(kept, footprint.kept_if_recomputed + footprint.kept * 0.1)
-    activations = split.largest_micro_batch * kept * (_LOW_PRECISION_SHARE if is_low else 1)
-    cast_weights = 2 * footprint.parameters if is_low and not split.recompute else 0
-    # This step's pictures and the next one's, in bytes; and both towers' features, gathered, with their gradients.
-    pictures = 2 * len(split.rows(0)) * footprint.input_values * (4 if config.aug_cfg.use_timm else 1)
-    features = 6 * 2 * 4 * split.global_size * footprint.embedding_width
-    teaching = 0
-    if teacher := footprint.teacher:  # it keeps no activations, but holds one block's at a time
-        teaching = 6 * teacher.parameters + split.largest_micro_batch * teacher.kept // 20
-    return int(state + cast_weights + activations + pictures + features + teaching + _LIBRARIES_AND_TILES)
+def _split_that_fits(config: CommonOptions, world_size: int, fits: Callable[[BatchSplit], bool]) -> BatchSplit:
+    """With as few micro-batches as fit. Blocks are recomputed only if those would be too small, and as few as do."""
+    asked = BatchSplit.choose(resolved(config.global_batch_size), world_size, config.batch_size, config.accum_freq)
+    asked = replace(asked, recompute=bool(config.grad_checkpointing))
+    most = asked.micro_batches if config.batch_size else asked.global_size // world_size
+    counts = range(asked.micro_batches, most)
+    candidates = [asked]
+    if config.grad_checkpointing is None:
+        candidates += [replace(asked, recompute=True, recomputed_share=share) for share in _RECOMPUTED_SHARES]
+    for candidate in candidates:
+        splits = partial(_with_micro_batches, candidate)
+        split = splits(counts.start + bisect.bisect_left(counts, True, key=lambda count: fits(splits(count))))
+        if fits(split) and split.largest_micro_batch >= min(_SMALLEST_EFFICIENT_MICRO_BATCH, asked.largest_micro_batch):
+            break
+    return split
 
 
-def _footprint(config: CommonOptions, recipe: Recipe) -> Footprint:
+def _with_micro_batches(split: BatchSplit, count: int) -> BatchSplit:
+    return replace(split, micro_batches=count)
+
+
+def _using_spare_memory(split: BatchSplit, config: CommonOptions, fits: Callable[[BatchSplit], bool]) -> BatchSplit:
+    """First for the output of frozen blocks, which is small for the time that it saves, and then for whole graphs."""
+    count = split.micro_batches
+    split = replace(split, kept_graphs=min(count, config.kept_graphs or 1))
+    if is_import_path(config.recipe):  # its objective may need any amount more than the model alone
+        return split
+
+    def with_prefixes(prefixes: int) -> BatchSplit:
+        return replace(split, cached_prefixes=prefixes)
+
+    def with_graphs(graphs: int) -> BatchSplit:
+        return replace(split, kept_graphs=graphs, cached_prefixes=min(split.cached_prefixes, count - graphs))
+
+    def most(choices: range, choose: Callable[[int], BatchSplit]) -> BatchSplit:
+        return choose(choices[bisect.bisect_left(choices[1:], True, key=lambda n: not fits(choose(n)))])
+
+    split = most(range(count - split.kept_graphs + 1), with_prefixes)
+    return split if config.kept_graphs else most(range(1, count + 1), with_graphs)
+
+
+def _footprint(config: CommonOptions, recipe: Recipe, device_type: str) -> Footprint:
     own_skeleton = partial(recipe.own_model.build_skeleton, config) if recipe.own_model else None
-    of_model = measure_footprint(config, config.cache_dir, own_skeleton)
+    of_model = measure_footprint(config, config.cache_dir, own_skeleton, device_type)
     return recipe.footprint(config, of_model) if recipe.footprint else of_model
 
 
 def _split_to_keep(stored: RunFacts | None, config: CommonOptions, world_size: int) -> BatchSplit | None:
     """The earlier launch's, if nothing that chose it has changed."""
-    names = ("global_batch_size", "batch_size", "accum_freq", "grad_checkpointing", "device_memory")
+    names = ("global_batch_size", "batch_size", "accum_freq", "grad_checkpointing", "kept_graphs", "device_memory")
     if stored is None or any(stored.config.get(name) != getattr(config, name) for name in names):
         return None
     return BatchSplit(**stored.batch) if stored.batch["world_size"] == world_size else None

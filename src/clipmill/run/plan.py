@@ -26,7 +26,8 @@ from clipmill.report.scores import AVERAGED, PREFIX
 from clipmill.run.advice import advise, mention_changed_ema
 from clipmill.run.datacomp import info_pickle
 from clipmill.run.folder import RunFolder
-from clipmill.run.memory import GIB, Memory, fit_batch
+from clipmill.run.memory import Memory, fit_batch
+from clipmill.run.memory_estimate import GIB
 from clipmill.run.resume import Start, adopt_stored_options, check_same_run, open_start, refuse_foreign_folder
 from clipmill.run.run_data import open_split_data, survey_data
 from clipmill.run.run_length import epoch_samples, schedule_of, total_steps
@@ -119,6 +120,8 @@ class RunPlan:
             "micro_batches": self.split.micro_batches,
             "micro_batch_size": self.split.largest_micro_batch,
             "grad_checkpointing": self.split.recompute,
+            "recomputed_share": self.split.recomputed_share if self.split.recompute else 0,
+            "kept_graphs": self.split.kept_graphs,
             "estimated_memory_gib": self.memory.estimated / GIB,
             "device_memory_gib": self.memory.present / GIB,
             "total_steps": self.schedule.total_steps,
@@ -153,7 +156,7 @@ class RunPlan:
             **self.survey,
             "batch": f"{split.global_size:,} over {split.world_size} rank(s): {sizes} each, "
             f"in {split.micro_batches} micro-batch(es) of up to {split.largest_micro_batch}",
-            "memory": self.memory.describe() + (", with activation checkpointing" if split.recompute else ""),
+            "memory": self.memory.describe() + split.describe_memory_use(),
             "steps": f"{schedule.total_steps:,}, which is {self.passes:.3g} pass(es){resumed}",
             "loss": self.loss,
             "optimizer": f"{optimizer}, lr {config.lr:g} ({schedule.name}, warm-up {schedule.warmup:,}), "

@@ -13,7 +13,7 @@ from clipmill.contracts import Batch, Json
 from clipmill.options.common import ExecutionOptions
 from clipmill.towers.blocks import repeated_blocks
 from clipmill.towers.normalize import Normalize
-from clipmill.towers.tower import ImageModel, Side, Tower, compile_module
+from clipmill.towers.tower import Collate, ImageModel, LibraryModule, Side, Tower, compile_module
 from clipmill.towers.transformers_towers import TransformersModel
 
 
@@ -40,6 +40,17 @@ class StockTower(nn.Module, Tower):
     def examples(self) -> Tensor:
         """A few samples for `collate`, to try the tower on."""
 
+    def example_batch(self, collate: Collate, size: int | None = None) -> Batch:
+        """On the tower's device."""
+        device = next(self.module.parameters(), torch.empty(0)).device
+        return {name: tensor.to(device) for name, tensor in collate(self.examples()[:size]).items()}
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether its gradient checkpointing is on, under whichever name its library has for that."""
+        names = ("grad_checkpointing", "gradient_checkpointing", "activation_checkpointing")
+        return any(getattr(module, name, False) is True for module in self.module.modules() for name in names)
+
     def blocks(self) -> list[nn.Module]:
         return repeated_blocks(self.module)
 
@@ -64,8 +75,15 @@ class ImageTower(StockTower):
         return self._forward(self.normalize(batch["images"]))
 
     def examples(self) -> Tensor:
-        images = torch.randn(2, *self._size, 3, generator=torch.Generator().manual_seed(0), device="cpu")
-        return images.to(next(self.module.parameters(), images).device)
+        return torch.randn(2, *self._size, 3, generator=torch.Generator().manual_seed(0), device="cpu")
+
+
+class TimmTower(ImageTower):
+    """open_clip puts a head of its own on timm's trunk."""
+
+    def __init__(self, visual: TimmModel, forward: Callable[[Tensor], Tensor], preprocess: Json) -> None:
+        super().__init__(visual.trunk, forward, preprocess)
+        self.head: nn.Module = visual.head
 
 
 class TextTower(StockTower):
@@ -93,7 +111,11 @@ class OpenClipTextTower(TextTower):
     def __init__(self, model: open_clip.CLIP | open_clip.CustomTextCLIP | open_clip.CoCa, tokens: Tensor) -> None:
         is_inline = isinstance(model, open_clip.CLIP)
         super().__init__(model.transformer if is_inline else model.text, model.encode_text, tokens)
-        self.text = model if is_inline else model.text
+        self.text: LibraryModule = model if is_inline else model.text
+        prefix = "text_" if is_inline else ""
+        has_class_token = getattr(self.text, "cls_emb", None) is not None
+        self.pooling: str | None = "last" if has_class_token else getattr(self.text, f"{prefix}pool_type", None)
+        self.end_token: int | None = getattr(self.text, f"{prefix}eos_id") if self.pooling == "eos" else None
 
 
 def stock_towers(model: ImageModel, preprocess: Json, tokens: Tensor) -> dict[Side, StockTower]:
@@ -103,8 +125,8 @@ def stock_towers(model: ImageModel, preprocess: Json, tokens: Tensor) -> dict[Si
             "image": ImageTower(model.vision_model, model.pool_image, preprocess, model.visual_projection),
             "text": TextTower(model.text_model, model.pool_text, tokens, model.text_projection),
         }
-    visual = model.visual.trunk if isinstance(model.visual, TimmModel) else model.visual
-    towers: dict[Side, StockTower] = {"image": ImageTower(visual, model.encode_image, preprocess)}
+    kind = TimmTower if isinstance(model.visual, TimmModel) else ImageTower
+    towers: dict[Side, StockTower] = {"image": kind(model.visual, model.encode_image, preprocess)}
     if isinstance(model, open_clip.CLIP | open_clip.CustomTextCLIP | open_clip.CoCa):
         towers["text"] = OpenClipTextTower(model, tokens)
     return towers

@@ -2,20 +2,21 @@
 
 from collections.abc import Collection
 
-import torch
 from torch import Tensor, nn
 
-from clipmill.contracts import FIXED, Batch, Json
+from clipmill.contracts import Batch, Json
 from clipmill.towers.adapters import StockTower, stock_towers
 from clipmill.towers.fast_paths import fast_path
+from clipmill.towers.fast_tower import FastTower
 from clipmill.towers.normalize import Normalize, unit
+from clipmill.towers.replay import once
 from clipmill.towers.tower import ClipModel, NotExactError, Side, TextTokenizer, Tower, evaluation_mode
 
 EXAMPLE_CAPTIONS = ["a", "a photo of two dogs on a beach", "very " * 600]
 
 
 class Towers(nn.Module):
-    """Each takes its fast path if it has one. Build this while the model is on the CPU in float32."""
+    """Each takes its fast path if it has one."""
 
     def __init__(
         self,
@@ -26,6 +27,7 @@ class Towers(nn.Module):
         fast: bool,
         locked: Collection[Side] = (),
         is_sharded: bool = False,
+        recomputed_share: float = 1.0,
     ) -> None:
         super().__init__()
         self.model = model
@@ -34,20 +36,25 @@ class Towers(nn.Module):
         self._locked = locked
         stock = stock_towers(model, preprocess, tokenizer(EXAMPLE_CAPTIONS))
         stock["text"].is_sharded = is_sharded
+        stock["image"].to(model.logit_scale.device)  # its mean and deviation
         with evaluation_mode(model):
             self.image = self._choose("image", stock["image"], fast)
             self.text = self._choose("text", stock["text"], fast)
+        for tower in (self.image, self.text):
+            if isinstance(tower, FastTower):
+                tower.recomputed_share = recomputed_share
 
     def features(self, batch: Batch) -> dict[str, Tensor]:
-        """`images` and `texts`. A locked tower comes last, so that a replay without it has the same dropout masks."""
-        towers: dict[Side, Tower] = {"image": self.image, "text": self.text}
-        features: dict[str, Tensor] = {}
-        for side in sorted(towers, key=lambda side: side in self._locked):
-            if side in self._locked:
-                features |= _locked_features(towers[side], f"{side}s", batch)
-            else:
-                features[f"{side}s"] = unit(towers[side].encode(batch))
-        return {"images": features["images"], "texts": features["texts"]} | features
+        """`images` and `texts`, as unit vectors."""
+        return {"images": self.features_of("image", batch), "texts": self.features_of("text", batch)}
+
+    def features_of(self, side: Side, batch: Batch) -> Tensor:
+        """A locked tower runs once in a step, though a new projection after it may still train."""
+        tower = self.image if side == "image" else self.text
+        if side not in self._locked:
+            return unit(tower.encode(batch))
+        [pooled] = once(lambda: (tower.pool(batch),), is_small=True)
+        return unit(tower.projection(pooled))
 
     def encode_images(self, images: Tensor) -> Tensor:
         """From batch x height x width x RGB, in uint8 or already normalized, to unit vectors."""
@@ -66,13 +73,3 @@ class Towers(nn.Module):
         except NotExactError as reason:
             self.routes[side] = f"stock, because {reason}"
             return stock
-
-
-def _locked_features(tower: Tower, name: str, batch: Batch) -> dict[str, Tensor]:
-    """A replay finds the frozen part's output in the batch. Only a new projection may still train."""
-    trains_projection = any(parameter.requires_grad for parameter in tower.projection.parameters())
-    fixed = f"pooled {name}" if trains_projection else name
-    if (output := batch.get(FIXED + fixed)) is None:
-        with torch.no_grad():
-            output = tower.pool(batch) if trains_projection else unit(tower.encode(batch))
-    return {fixed: output, name: unit(tower.projection(output))} if trains_projection else {name: output}

@@ -1,7 +1,4 @@
-"""Fast paths through open_clip's transformers that skip the work which cannot reach the output.
-
-They call the stock modules and own no parameters, so checkpoints stay open_clip's.
-"""
+"""Fast paths through open_clip's own vision and text transformers."""
 
 from functools import partial
 
@@ -9,144 +6,141 @@ import open_clip.transformer as stock
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from clipmill.contracts import Batch
-from clipmill.options.common import ExecutionOptions
-from clipmill.torch_private import mark_rows_dynamic
+from clipmill.towers.activations import quick_gelu
 from clipmill.towers.adapters import ImageTower, OpenClipTextTower
-from clipmill.towers.text_batches import pack_captions
-from clipmill.towers.tower import NotExactError, Tower, compile_module
+from clipmill.towers.attention import Projection, split_projections
+from clipmill.towers.fast_tower import FastBlock, FastTower, Keep, Tokens, embed_patches, own_caption_mask
+from clipmill.towers.lora import linear
+from clipmill.towers.text_batches import distinct_captions, pack_captions
+from clipmill.towers.tower import LibraryModule, NotExactError, Tower
 
 
-class FastBlock(nn.Module):
-    """A residual block with one product for queries, keys and values, which can finish for some tokens only."""
+class OpenClipBlock(FastBlock):
+    """The usual block, or the custom one with its further norms and scales."""
 
-    def __init__(self, block: stock.ResidualAttentionBlock) -> None:
-        super().__init__()
-        if type(block) is not stock.ResidualAttentionBlock:
-            raise NotExactError("it has custom blocks")
-        self.block = block
+    def __init__(self, block: LibraryModule) -> None:
+        if type(block) not in (stock.ResidualAttentionBlock, stock.CustomResidualAttentionBlock):
+            raise NotExactError(f"its blocks are of the class {type(block).__name__}")
+        super().__init__(block, block.attn.num_heads, block.attn.attn_drop.p)
 
-    def forward(self, x: Tensor, mask: Tensor | None, keep: Tensor | None) -> Tensor:
+    def before_attention(self, x: Tensor) -> Tensor:
+        return self.block.ln_1(x)
+
+    def project(self, inputs: Tensor, rotations: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        attention = self.block.attn
+        queries, keys, values = self.split_fused(linear(inputs, attention, "in_proj_weight", attention.in_proj_bias))
+        if attention.logit_scale is None:
+            return attention.ln_q(queries), attention.ln_k(keys), values
+        scale = attention.logit_scale.clamp(max=attention.logit_scale_max).exp() * queries.shape[-1] ** 0.5
+        return F.normalize(queries, dim=-1) * scale, F.normalize(keys, dim=-1), values
+
+    def plain_projections(self) -> list[Projection] | None:
+        attention = self.block.attn
+        if attention.logit_scale is not None or not isinstance(attention.ln_k, nn.Identity):
+            return None
+        return split_projections(attention.in_proj_weight, attention.in_proj_bias, 3)
+
+    def after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
         block, attention = self.block, self.block.attn
-        projected = F.linear(block.ln_1(x), attention.in_proj_weight, attention.in_proj_bias)
-        parts = projected.unflatten(-1, (3, attention.num_heads, -1)).unbind(2)
-        queries, keys, values = (part.transpose(1, 2) for part in parts)
-        mixed = _attend(queries, keys, values, mask).transpose(1, 2).flatten(2)
-        if keep is not None:
-            x, mixed = x.flatten(0, 1).index_select(0, keep), mixed.flatten(0, 1).index_select(0, keep)
-        x = x + block.ls_1(attention.out_proj(mixed))
-        return x + block.ls_2(block.mlp(block.ln_2(x)))
-
-
-class FastStack(nn.Module):
-    def __init__(self, transformer: stock.Transformer) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList(map(FastBlock, transformer.resblocks))
-        self.recompute = transformer.grad_checkpointing
-        self.rows_vary = False  # set when compiled, so that one graph serves any number of rows
-
-    def forward(self, x: Tensor, mask: Tensor | None, keep: Tensor | None) -> Tensor:
-        """With `keep`, the last block gives only those slots of the flattened rows."""
-        for number, block in enumerate(self.blocks, start=1):
-            inputs = x, mask, keep if number == len(self.blocks) else None
-            if self.rows_vary:
-                mark_rows_dynamic(x)
-                mark_rows_dynamic(mask)
-            recompute = self.recompute and torch.is_grad_enabled()
-            x = checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
-        return x
-
-
-class FastTower(nn.Module, Tower):
-    def __init__(self, transformer: stock.Transformer) -> None:
-        super().__init__()
-        self.stack = FastStack(transformer)
-        self.projection = nn.Identity()
-
-    def blocks(self) -> list[nn.Module]:
-        return list(self.stack.blocks)
-
-    def compile_blocks(self, options: ExecutionOptions) -> None:
-        """Equal blocks share one graph."""
-        for block in self.blocks():
-            compile_module(block, options)
+        if attention.head_scale is not None:
+            mixed = (mixed.unflatten(-1, (self.heads, -1)) * attention.head_scale[:, 0].to(mixed.dtype)).flatten(-2)
+        mixed = attention.out_drop(attention.out_proj(attention.ln_inner(mixed)))
+        if isinstance(block, stock.CustomResidualAttentionBlock):
+            mixed = block.ln_attn(mixed)
+        x = x + block.ls_1(mixed)
+        normed, mlp = block.ln_2(x), block.mlp
+        if isinstance(getattr(mlp, "gelu", None), stock.QuickGELU) and len(mlp) == 3:
+            return x + block.ls_2(mlp.c_proj(quick_gelu(mlp.c_fc(normed))))
+        return x + block.ls_2(mlp(normed))
 
 
 class FastVisionTransformer(FastTower):
-    """Embeds patches by one matrix product, and finishes the last block for the class token alone."""
-
     def __init__(self, tower: ImageTower) -> None:
-        visual: stock.VisionTransformer = tower.module
-        if visual.attn_pool is not None:
-            raise NotExactError("it pools by attention")
-        super().__init__(visual.transformer)
-        self.visual, self.normalize, self.collate = visual, tower.normalize, tower.collate
+        visual: LibraryModule = tower.module
+        super().__init__(tower, map(OpenClipBlock, visual.transformer.resblocks))
+        self.visual: LibraryModule = visual
+        self.normalize = tower.normalize
 
     def pool(self, batch: Batch) -> Tensor:
-        visual, images = self.visual, self.normalize(batch["images"])
-        (down, across), (height, width) = visual.grid_size, visual.patch_size
-        grid = images[:, :, : down * height, : across * width].reshape(-1, 3, down, height, across, width)
-        patches = grid.permute(0, 2, 4, 1, 3, 5).reshape(len(images), down * across, -1)
-        x = F.linear(patches, visual.conv1.weight.flatten(1))
+        visual = self.visual
+        if visual.pool_type != "tok" or visual.attn_pool is not None:
+            return self.pool_with_tokens(batch)[0]
+        return _projected(visual.ln_post(self.through_blocks(partial(self._embed, batch), keep=0)), visual.proj)
+
+    def pool_with_tokens(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Also the tokens that a decoder reads."""
+        pooled, tokens = self.visual._pool(self.through_blocks(partial(self._embed, batch), keep=None))
+        return _projected(pooled, self.visual.proj), tokens
+
+    def _embed(self, batch: Batch) -> Tokens:
+        visual = self.visual
+        x = embed_patches(self.normalize(batch["images"]), visual.conv1).flatten(1, 2)
         x = torch.cat([visual.class_embedding.to(x.dtype).expand(len(x), 1, -1), x], dim=1)
-        x = visual.ln_pre(visual.patch_dropout(x + visual.positional_embedding.to(x.dtype)))
-        if visual.pool_type == "tok":
-            class_slots = torch.arange(len(x), device=x.device) * x.shape[1]
-            return visual.ln_post(self.stack(x, None, class_slots)) @ visual.proj
-        return visual._pool(self.stack(x, None, None))[0] @ visual.proj
+        return Tokens(visual.ln_pre(visual.patch_dropout(x + visual.positional_embedding.to(x.dtype))))
 
 
 class PackedTextTransformer(FastTower):
     """Works on packed captions. The tower is causal, so nothing after the pooled token can reach it."""
 
-    def __init__(self, tower: OpenClipTextTower) -> None:
-        text = tower.text
-        if not isinstance(text, stock.TextTransformer):
-            pooling, end_token = text.text_pool_type, text.text_eos_id
-        elif text.cls_emb is None:
-            pooling, end_token = text.pool_type, text.eos_id
-        else:
-            raise NotExactError("it appends a class token")
-        if text.attn_mask is None or pooling not in ("argmax", "eos"):
-            raise NotExactError("padding reaches its output")
-        super().__init__(text.transformer)
-        self.text = text
-        self.collate = partial(pack_captions, end_token=end_token if pooling == "eos" else None)
+    rows_vary = True
 
-    def compile_blocks(self, options: ExecutionOptions) -> None:
-        super().compile_blocks(options)
-        self.stack.rows_vary = True
+    def __init__(self, tower: OpenClipTextTower) -> None:
+        super().__init__(tower, map(OpenClipBlock, tower.text.transformer.resblocks))
+        self.text: LibraryModule = tower.text
+        self.collate = partial(pack_captions, end_token=tower.end_token)
 
     def pool(self, batch: Batch) -> Tensor:
         text, positions = self.text, batch["positions"]
-        x = text.token_embedding(batch["tokens"]) + F.embedding(positions, text.positional_embedding)
-        pooled = text.ln_final(self.stack(x, _own_caption_mask(positions, x), batch["pooled"]))
-        projection = text.text_projection
-        if projection is None:
-            return pooled
-        return projection(pooled) if isinstance(projection, nn.Linear) else pooled @ projection
+
+        def embed() -> Tokens:
+            x = text.token_embedding(batch["tokens"]) + F.embedding(positions, text.positional_embedding)
+            return Tokens(x, own_caption_mask(positions, x))
+
+        return _projected(text.ln_final(self.through_blocks(embed, batch["pooled"])), text.text_projection)
 
 
-def _own_caption_mask(positions: Tensor, like: Tensor) -> Tensor:
-    """An additive mask under which each token sees its own caption, up to itself."""
-    rows, length = positions.shape
-    kind = like.device.type
-    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    slots = torch.arange(length, device=like.device)
-    distance = slots[:, None] - slots
-    hidden = (distance < 0) | (distance > positions[:, None, :, None])
-    # CUDA's kernel copies a mask whose rows are not aligned, once for every block.
-    aligned = like.new_zeros(
-        rows, 1, length, -(-length // 16) * 16, dtype=torch.get_autocast_dtype(kind) if autocast else None
-    )
-    return aligned[..., :length].masked_fill_(hidden, -torch.inf)
+class PaddedTextTransformer(FastTower):
+    """For a tower whose padding reaches its output, such as SigLIP's bidirectional one."""
+
+    rows_vary = True
+
+    def __init__(self, tower: OpenClipTextTower) -> None:
+        if tower.pooling not in ("first", "last", "argmax", "eos"):
+            raise NotExactError("it does not pool a single token")
+        super().__init__(tower, map(OpenClipBlock, tower.text.transformer.resblocks))
+        self.text: LibraryModule = tower.text
+        self.collate = distinct_captions
+        self._pooling, self._end_token = tower.pooling, tower.end_token
+
+    def pool(self, batch: Batch) -> Tensor:
+        tokens = batch["tokens"]
+        keep: Keep = {"first": 0, "last": -1}.get(self._pooling)
+        if keep is None:
+            ends = (tokens if self._end_token is None else (tokens == self._end_token).int()).argmax(1)
+            keep = ends + torch.arange(len(tokens), device=tokens.device) * tokens.shape[1]
+        pooled = self.text.ln_final(self.through_blocks(partial(self._embed, tokens), keep))
+        return _projected(pooled, self.text.text_projection).index_select(0, batch["order"])
+
+    def _embed(self, tokens: Tensor) -> Tokens:
+        text = self.text
+        if not isinstance(text, stock.TextTransformer):
+            return Tokens(text.token_embedding(tokens) + text.positional_embedding, text.attn_mask)
+        x, mask = text._embeds(tokens)
+        return Tokens(x, mask.unflatten(0, (len(x), -1)) if mask is not None and mask.ndim == 3 else mask)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    if queries.device.type != "cpu" or queries.dtype != torch.bfloat16:
-        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
-    # At these lengths two plain products beat the CPU's fused kernel, whose bfloat16 backward is slow.
-    scores = (queries * queries.shape[-1] ** -0.5) @ keys.transpose(-1, -2)
-    return (scores if mask is None else scores + mask).softmax(dim=-1) @ values
+def fast_text_transformer(tower: OpenClipTextTower) -> Tower:
+    if getattr(tower.text, "output_tokens", False):
+        raise NotExactError("a decoder reads all its tokens")
+    is_causal = tower.text.attn_mask is not None and not getattr(tower.text, "use_pad_mask", False)
+    if is_causal and tower.pooling in ("argmax", "eos"):
+        return PackedTextTransformer(tower)
+    return PaddedTextTransformer(tower)
+
+
+def _projected(pooled: Tensor, projection: nn.Linear | Tensor | None) -> Tensor:
+    if projection is None:
+        return pooled
+    return projection(pooled) if isinstance(projection, nn.Linear) else pooled @ projection

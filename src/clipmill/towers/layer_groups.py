@@ -59,7 +59,7 @@ class _Watcher(TorchFunctionMode):
 
 
 def _in_order_of_use(tower: StockTower) -> list[nn.Parameter]:
-    batch = tower.collate(tower.examples()[:1])
+    batch = tower.example_batch(tower.collate, 1)
     with torch.no_grad(), _Watcher() as watcher:
         tower.encode(batch)
     return list(watcher.used)

@@ -8,8 +8,12 @@ import re
 from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+
+from clipmill.towers.normalize import in_compute_dtype
+from clipmill.towers.tower import LibraryModule
 
 _ADAPTED = re.compile(r"parametrizations\.(\w+)\.(original|0\.\w+)$")
 
@@ -27,6 +31,17 @@ class LowRank(nn.Module):
         return _adapted(weight, self.up, self.down, self.scale)
 
 
+def linear(x: Tensor, module: nn.Module, name: str, bias: Tensor | None) -> Tensor:
+    """With the weight `name` of a module. An adapter is applied to `x`, so the frozen matrix needs no gradient."""
+    if not parametrize.is_parametrized(module, name):
+        return F.linear(x, getattr(module, name), bias)
+    parts: LibraryModule = module.get_submodule(f"parametrizations.{name}")
+    adapter, rows = parts[0], in_compute_dtype(x).flatten(0, -2)
+    frozen = F.linear(rows, parts.original, bias)
+    up = (adapter.up * adapter.scale).to(frozen.dtype)
+    return frozen.addmm_(F.linear(rows, adapter.down), up.T).unflatten(0, x.shape[:-1])
+
+
 def add_adapters(block: nn.Module, rank: int, alpha: float) -> list[nn.Parameter]:
     """To a block's attention and MLP weights. Returns the new parameters."""
     added: list[nn.Parameter] = []
@@ -34,7 +49,10 @@ def add_adapters(block: nn.Module, rank: int, alpha: float) -> list[nn.Parameter
         name = "weight" if isinstance(module, nn.Linear) else "in_proj_weight"
         if isinstance(weight := getattr(module, name, None), nn.Parameter):
             adapter = LowRank(weight, rank, alpha)
+            is_plain = type(module) is nn.Linear
             parametrize.register_parametrization(module, name, adapter, unsafe=True)
+            if is_plain:  # its class is now one that torch has made for this module alone
+                type(module).forward = _adapted_forward
             added += adapter.parameters()
     return added
 
@@ -52,6 +70,10 @@ def merge_adapters(weights: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], di
         parts = (unmerged[f"{name.removesuffix('original')}0.{part}"] for part in ("up", "down", "scale"))
         merged[stock_name(name)] = _adapted(unmerged[name], *parts)
     return merged, unmerged
+
+
+def _adapted_forward(layer: LibraryModule, x: Tensor) -> Tensor:
+    return linear(x, layer, "weight", layer.bias)
 
 
 def _adapted(weight: Tensor, up: Tensor, down: Tensor, scale: Tensor) -> Tensor:

@@ -25,3 +25,10 @@ class Normalize(nn.Module):
 def unit(features: Tensor) -> Tensor:
     """In at least float32, whatever autocast gave."""
     return F.normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
+
+
+def in_compute_dtype(x: Tensor) -> Tensor:
+    """As autocast would give it to a matrix product."""
+    kind = x.device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return x.to(torch.get_autocast_dtype(kind)) if is_on else x

@@ -31,6 +31,12 @@ def pack_captions(tokens: Tensor, end_token: int | None) -> Batch:
     return {"tokens": packed_tokens, "positions": packed_positions, "pooled": pooled}
 
 
+def distinct_captions(tokens: Tensor) -> Batch:
+    """For a tower that must see its padding. `order` gives each caption's row of `tokens`."""
+    distinct, order = _without_repeats(tokens.numpy())
+    return {"tokens": torch.from_numpy(distinct), "order": torch.tensor(order)}
+
+
 def _without_repeats(padded: np.ndarray) -> tuple[np.ndarray, list[int]]:
     """Captions made from class names are mostly repeats, which can share one pass. Others are left as they are."""
     places: dict[bytes, int] = {}

@@ -18,6 +18,8 @@ from clipmill.options.base import flag_of
 from clipmill.recipes.contrastive.options import ContrastiveOptions
 from clipmill.recipes.recipe import Method
 from clipmill.towers.blocks import repeated_blocks
+from clipmill.towers.dual_encoder import Towers
+from clipmill.towers.fast_open_clip import FastVisionTransformer
 from clipmill.towers.normalize import Normalize, unit
 from clipmill.towers.tower import LibraryModule
 from clipmill.towers.transformers_towers import attention_mask
@@ -33,6 +35,10 @@ class Coca(Objective):
         self.model: LibraryModule = built.model
         self.normalize = Normalize(built.preprocess)
         self._contrastive = (contrastive,)  # in a tuple, so that the model is registered once
+        towers = contrastive.towers
+        assert isinstance(towers, Towers)
+        # The decoder reads every token of both towers. Only the image tower's fast path can give those.
+        self.fast_image = towers.image if isinstance(towers.image, FastVisionTransformer) else None
         self._contrastive_weight = config.coca_contrastive_loss_weight
         self._losses = partial(
             token_losses,
@@ -46,7 +52,10 @@ class Coca(Objective):
 
     def forward(self, batch: Batch) -> Outputs:
         model = self.model
-        images, image_vectors = model._encode_image(self.normalize(batch["images"]), normalize=False)
+        if self.fast_image:
+            images, image_vectors = self.fast_image.pool_with_tokens(batch)
+        else:
+            images, image_vectors = model._encode_image(self.normalize(batch["images"]), normalize=False)
         texts, text_vectors = model._encode_text(batch["tokens"], text_valid=batch.get("is_real"), normalize=False)
         features = {
             "images": unit(images),
@@ -68,7 +77,9 @@ class Coca(Objective):
         return self._contrastive_weight * self._contrastive[0].joint_loss(features, rows)
 
     def sharding_units(self) -> Sequence[nn.Module]:
-        return repeated_blocks(self.model)
+        if self.fast_image is None:
+            return repeated_blocks(self.model)
+        return [*self.fast_image.blocks(), *repeated_blocks(self.model.text), *repeated_blocks(self.model.text_decoder)]
 
     def after_update(self) -> None:
         self._contrastive[0].after_update()
@@ -96,6 +107,7 @@ def with_caption_loss(method: Method, built: BuiltModel, config: ContrastiveOpti
         transform=replace(method.transform, collate_text=collate),
         chance_loss=lambda batch_size: weights[0] * math.log(batch_size) + weights[1] * surprise,
         summary={
+            "image tower": method.summary["image tower"],
             "trainable": method.summary["trainable"],
             "loss": f"coca: {weights[0]:g} x contrastive + {weights[1]:g} x caption",
         },

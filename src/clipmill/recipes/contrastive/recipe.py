@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from clipmill.contracts import Batch, Json, Objective, Outputs
+from clipmill.contracts import Batch, FeaturePart, Json, Objective, Outputs
 from clipmill.data.pair_transform import describe_pair
 from clipmill.data.training_data import open_training_data
 from clipmill.evaluation.task_factory import hold_out_pairs, open_tasks
@@ -32,16 +32,17 @@ class Contrastive(Objective):
     def __init__(self, towers: Towers, *, siglip: bool) -> None:
         super().__init__()
         self.towers = towers
-        self.siglip = siglip
+        self.siglip = self.is_separable = siglip
 
-    def forward(self, batch: Batch) -> Outputs:
-        model, features = self.towers.model, self.towers.features(batch)
-        rows = len(features["images"])
-        features["scale"] = model.logit_scale.exp().expand(rows)
-        if self.siglip:
-            features["bias"] = self.logit_bias.expand(rows)
-        if "groups" in batch:
-            features["groups"] = batch["groups"]
+    def forward(self, batch: Batch, part: FeaturePart | None = None) -> Outputs:
+        features = {} if part == "columns" else {"images": self.towers.features_of("image", batch)}
+        if part != "rows":
+            features["texts"] = texts = self.towers.features_of("text", batch)
+            features["scale"] = self.towers.model.logit_scale.exp().expand(len(texts))
+            if self.siglip:
+                features["bias"] = self.logit_bias.expand(len(texts))
+            if "groups" in batch:
+                features["groups"] = batch["groups"]
         return Outputs(features, {})
 
     @property
@@ -77,10 +78,10 @@ def _choose_loss(config: ContrastiveOptions, architecture: Json) -> str:
 
 
 def _build(config: ContrastiveOptions, built: BuiltModel) -> Method:
-    if is_generative(built.architecture):  # its decoder reads every token of both towers
-        method = _method(config.model_copy(update={"fast_towers": False}), built)
-        return with_groups(with_caption_loss(method, built, config), config)
-    return with_groups(_method(config, built), config)
+    method = _method(config, built)
+    if is_generative(built.architecture):
+        method = with_caption_loss(method, built, config)
+    return with_groups(method, config)
 
 
 def _method(config: ContrastiveOptions, built: BuiltModel) -> Method:
@@ -104,7 +105,8 @@ def _siglip_chance_loss(batch_size: int) -> float:
 
 
 def _footprint(config: ContrastiveOptions, model: Footprint) -> Footprint:
-    return model._replace(teacher=teacher_footprint(config, config.cache_dir))
+    teacher = teacher_footprint(config, config.cache_dir)
+    return model._replace(teacher=teacher, is_separable=bool(config.siglip) and not teacher)
 
 
 RECIPE: Recipe[ContrastiveOptions] = Recipe(

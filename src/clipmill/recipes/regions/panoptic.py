@@ -37,7 +37,6 @@ from clipmill.terminal import progress
 from clipmill.towers.dense import DenseTower, dense_tower
 from clipmill.towers.normalize import Normalize
 from clipmill.towers.roi_pool import pool_boxes, pool_selections, select_cells
-from clipmill.towers.tower import ClipModel
 
 _WAYS = ("box", "mask", "crop")
 _KINDS = {"things": True, "stuff": False}
@@ -117,7 +116,7 @@ class PanopticTask(RecognisedTask):
         side = tower.whole_cells(config.det_image_size or encoder.trained_with.get("det_image_size") or DEFAULT_CANVAS)
         reader = _Reader(self, side, side // tower.stride, tuple(encoder.built.preprocess["size"]))
         normalize = Normalize(encoder.built.preprocess).to(world.device)
-        ranker = _Ranker(encoder.model, tower, normalize, self.classes.for_model(encoder))
+        ranker = _Ranker(encoder, tower, normalize, self.classes.for_model(encoder))
         batches = encoder.own_batches(len(self.source), most=max(1, _PIXELS_IN_A_BATCH // side**2))
 
         def rank_own_share() -> tuple[list[list[int]], list[Damage]]:
@@ -154,7 +153,7 @@ def region_scores(labels: Tensor, places: dict[str, Tensor], is_thing: NDArray[n
 
 @dataclass(frozen=True)
 class _Ranker:
-    model: ClipModel
+    encoder: Encoder
     tower: DenseTower
     normalize: Normalize
     class_vectors: Tensor
@@ -175,7 +174,7 @@ class _Ranker:
         yield pool_boxes(cells, pictures, batch["boxes"])
         yield torch.cat([pool_selections(own, batch["masks"][pictures == n]) for n, own in enumerate(cells)])
         crops = map(self.normalize, batch["crops"].split(_CROPS_AT_ONCE))
-        yield torch.cat([self.model.encode_image(part, normalize=True) for part in crops])
+        yield torch.cat([self.encoder.encode_images(part) for part in crops])
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,6 @@ def require_dense_features(options: ModelOptions, name: str, cache_dir: str | No
 def embed_classes(
     classes: ClassVectors, model: ClipModel, built: BuiltModel, world: World, config: RegionOptions
 ) -> Tensor:
-    encoder = Encoder(model, built, world, _PROMPTS_AT_ONCE, config, {})
+    encoder = Encoder(model, built, world, _PROMPTS_AT_ONCE, config, {}, config.fast_towers)
     with encoder.evaluating():
         return classes.for_model(encoder)

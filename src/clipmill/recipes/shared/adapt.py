@@ -36,6 +36,7 @@ def adapt(built: BuiltModel, config: CommonOptions, frozen: Iterable[nn.Module |
         fast=config.fast_towers,
         locked=trainable.locked,
         is_sharded=config.fsdp,
+        recomputed_share=built.recomputed_share,
     )
     if config.torchcompile:
         towers.image.compile_blocks(config)

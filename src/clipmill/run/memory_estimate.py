@@ -1,0 +1,73 @@
+"""An upper bound on the memory that a rank needs at its peak."""
+
+from dataclasses import dataclass
+
+import torch
+
+from clipmill.engine.batch_split import BatchSplit
+from clipmill.losses.tiles import gpu_tile_side, tile_side
+from clipmill.models.footprint import Footprint
+from clipmill.options.common import CommonOptions
+
+GIB = 1 << 30
+# torch and its libraries on the host; or CUDA's context, workspaces and NCCL's buffers on a GPU.
+_LIBRARIES = GIB
+_LIVE_TILES = 4
+_LIVE_LARGEST_TENSORS = 3  # while a block runs, forwards or backwards
+_FRAGMENTATION = 1.1
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    """In bytes. It assumes captions that fill the context, and so errs upwards where they are short."""
+
+    footprint: Footprint
+    config: CommonOptions
+    device_type: str
+    device_memory: int
+
+    def peak(self, split: BatchSplit) -> int:
+        return int(_LIBRARIES + self._state(split) + self._batch(split) + _FRAGMENTATION * self._activations(split))
+
+    def _state(self, split: BatchSplit) -> int:
+        model, config = self.footprint, self.config
+        weights, gradients = 4 * model.parameters, 4 * model.trainable
+        stored = weights + (12 if config.ema_decay else 8) * model.trainable  # with two moments, and the EMA
+        state = stored + gradients
+        if config.fsdp and split.world_size > 1:
+            stored = weights + stored // split.world_size
+            state = min(state, weights + state // split.world_size)  # evaluation gathers the whole weights
+        elif split.world_size > 1 and split.micro_batches > 1:
+            state += gradients  # until DDP reduces them, they lie beside its buckets
+        if split.micro_batches > 1:
+            state += 4 * model.largest_trainable  # a new gradient, before it is added
+        if self.device_type == "cpu":
+            state += stored  # the copy that a checkpoint is written from, while training goes on
+        if model.teacher:
+            state += (4 if config.precision == "fp32" else 6) * model.teacher.parameters
+        return state
+
+    def _batch(self, split: BatchSplit) -> int:
+        """This step's pictures and the next one's; both towers' gathered features with their gradients; the logits."""
+        rows = len(split.rows(0))
+        pictures = 2 * rows * self.footprint.input_values * (4 if self.config.aug_cfg.use_timm else 1)
+        features = 6 * 2 * 4 * split.global_size * self.footprint.embedding_width
+        side = gpu_tile_side(self.device_memory) if self.device_type == "cuda" else tile_side(torch.device("cpu"))
+        return pictures + features + _LIVE_TILES * 4 * min(side**2, rows * split.global_size)
+
+    def _activations(self, split: BatchSplit) -> float:
+        model, rows = self.footprint, split.largest_micro_batch
+        share = split.recomputed_share if split.recompute else 0
+        total = 0.0
+        for number, tower in enumerate(model.towers):
+            is_streamed = model.is_separable and number == 0
+            kept = (1 - share) * tower.kept + share * tower.kept_if_recomputed
+            graph = rows * kept + ((1 - share) * tower.cast_weights if tower.kept else 0)
+            total += graph if is_streamed else split.kept_graphs * graph
+            total += 0 if is_streamed else split.cached_prefixes * rows * tower.frozen_prefix
+            total += share * tower.cast_weights  # autocast's cache holds them until the forward pass ends
+        towers = [*model.towers, *(model.teacher.towers if model.teacher else ())]
+        working = _LIVE_LARGEST_TENSORS * max(tower.largest for tower in towers)
+        if share:
+            working += max(tower.kept_by_a_block for tower in model.towers)
+        return total + rows * working

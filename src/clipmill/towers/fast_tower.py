@@ -1,0 +1,154 @@
+"""What the fast paths of all libraries share: a transformer that skips the work which cannot reach its output.
+
+A fast path calls the stock modules and owns no parameters, so checkpoints stay the library's.
+"""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from clipmill.options.common import ExecutionOptions
+from clipmill.torch_private import mark_rows_dynamic
+from clipmill.towers.adapters import StockTower
+from clipmill.towers.attention import Projection, attend, attend_from_one
+from clipmill.towers.normalize import in_compute_dtype
+from clipmill.towers.replay import once
+from clipmill.towers.tower import LibraryModule, NotExactError, Tower, compile_module
+
+# Which tokens the last block must give: one position of every row, slots of the flattened rows, or None for all.
+Keep = int | Tensor | None
+
+
+class Tokens(NamedTuple):
+    states: Tensor  # batch x tokens x width
+    mask: Tensor | None = None  # added to the attention scores
+    rotations: Tensor | None = None  # of a rotary position embedding
+
+
+class FastBlock(nn.Module, ABC):
+    """One residual block, which can finish for the pooled tokens alone."""
+
+    def __init__(self, block: LibraryModule, heads: int, dropout: float) -> None:
+        super().__init__()
+        if dropout:
+            raise NotExactError("it has attention dropout")
+        self.block: LibraryModule = block
+        self.heads = heads
+
+    def forward(self, x: Tensor, mask: Tensor | None, rotations: Tensor | None, keep: Keep) -> Tensor:
+        inputs = self.before_attention(x)
+        if isinstance(keep, int):
+            one = slice(keep, keep + 1 or None)
+            if mask is None and rotations is None and (projections := self.plain_projections()):
+                query, key, value = projections
+                mixed = attend_from_one(F.linear(inputs[:, one], *query), inputs, key, value, self.heads)
+            else:
+                queries, keys, values = self.project(inputs, rotations)
+                mixed = attend(queries[:, :, one], keys, values, None if mask is None else mask[..., one, :])
+            return self.after_attention(x[:, one], mixed)[:, 0]
+        mixed = attend(*self.project(inputs, rotations), mask)
+        if keep is None:
+            return self.after_attention(x, mixed)
+        x, mixed = (each.flatten(0, 1).index_select(0, keep)[:, None] for each in (x, mixed))
+        return self.after_attention(x, mixed)[:, 0]
+
+    @abstractmethod
+    def before_attention(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def project(self, inputs: Tensor, rotations: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values, with their heads split."""
+
+    @abstractmethod
+    def plain_projections(self) -> list[Projection] | None:
+        """Of queries, keys and values. None if something, such as a norm, lies between those and the attention."""
+
+    @abstractmethod
+    def after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
+        """The rest of the block, which treats each token by itself."""
+
+    def split_fused(self, projected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        queries, keys, values = projected.unflatten(-1, (3, self.heads, -1)).unbind(2)
+        return queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
+
+
+class FastTower(nn.Module, Tower):
+    """An embedding, a stack of fast blocks, and a head."""
+
+    rows_vary = False  # from batch to batch. If so, one compiled graph serves any number of rows
+    recomputed_share = 1.0  # of the blocks that train, if the stock tower has gradient checkpointing on
+
+    def __init__(self, stock: StockTower, blocks: Iterable[FastBlock]) -> None:
+        super().__init__()
+        self.stack = nn.ModuleList(blocks)
+        self.projection, self.collate = stock.projection, stock.collate
+        self._recomputes = stock.recomputes
+        self._is_compiled = False
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.stack)
+
+    def compile_blocks(self, options: ExecutionOptions) -> None:
+        """Equal blocks share one graph."""
+        self._is_compiled = True
+        for block in self.stack:
+            compile_module(block, options)
+
+    def through_blocks(self, embed: Callable[[], Tokens], keep: Keep) -> Tensor:
+        """The last block's output: batch x width for the tokens to `keep`, or else batch x tokens x width."""
+        *earlier, last = self.stack
+        frozen = list(itertools.takewhile(_is_frozen, earlier))
+
+        def frozen_prefix() -> Tokens:
+            tokens = embed()
+            for block in frozen:
+                tokens = tokens._replace(states=self._call(block, tokens, None, recompute=False))
+            return tokens
+
+        tokens = once(frozen_prefix) if frozen else embed()
+        rest = [*earlier[len(frozen) :], last]
+        recomputed = math.ceil(self.recomputed_share * len(rest)) if self._recomputes else 0
+        for number, block in enumerate(rest):
+            states = self._call(block, tokens, keep if block is last else None, recompute=number < recomputed)
+            tokens = tokens._replace(states=states)
+        return tokens.states
+
+    def _call(self, block: nn.Module, tokens: Tokens, keep: Keep, *, recompute: bool) -> Tensor:
+        if self.rows_vary and self._is_compiled:
+            mark_rows_dynamic(tokens.states)
+            if tokens.mask is not None and tokens.mask.ndim == 4:
+                mark_rows_dynamic(tokens.mask)
+        if recompute and torch.is_grad_enabled():
+            return checkpoint(block, *tokens, keep, use_reentrant=False)
+        return block(*tokens, keep)
+
+
+def embed_patches(images: Tensor, convolution: nn.Conv2d) -> Tensor:
+    """Batch x patches down x patches across x width, by one matrix product, since the stride equals the kernel."""
+    height, width = convolution.kernel_size
+    down, across = images.shape[2] // height, images.shape[3] // width
+    grid = images[:, :, : down * height, : across * width].reshape(len(images), -1, down, height, across, width)
+    patches = grid.permute(0, 2, 4, 1, 3, 5).flatten(3)
+    return F.linear(patches, convolution.weight.flatten(1), convolution.bias)
+
+
+def own_caption_mask(positions: Tensor, like: Tensor) -> Tensor:
+    """For packed captions: an additive mask under which each token sees its own caption, up to itself."""
+    rows, length = positions.shape
+    slots = torch.arange(length, device=like.device)
+    distance = slots[:, None] - slots
+    hidden = (distance < 0) | (distance > positions[:, None, :, None])
+    # CUDA's kernel copies a mask whose rows are not aligned, once for every block.
+    aligned = in_compute_dtype(like.new_zeros(rows, 1, length, -(-length // 16) * 16))
+    return aligned[..., :length].masked_fill_(hidden, -torch.inf)
+
+
+def _is_frozen(block: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in block.parameters())

@@ -1,0 +1,66 @@
+"""The jobs of the speed table: each model family, end to end, against the best that a user of its library could do."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from tools.bench.end_to_end import Job
+
+SIGLIP = "hf:google/siglip-base-patch16-224"
+_SIGMOID, _CHECKPOINTS = ("--siglip",), ("--grad-checkpointing",)
+_EXPORTED_CLIP = "hf:CLIP ViT-B/32"
+
+
+class Row(NamedTuple):
+    model: str
+    batch_share: float  # of the usual batch, for one micro-batch
+    micro_batches: int = 1
+    flags: tuple[str, ...] = ()
+    peer_flags: tuple[str, ...] = ()
+    own_flags: tuple[str, ...] = ()
+    peer: str = "open_clip"
+
+
+ROWS = {
+    "vit-b-32": Row("ViT-B-32", 1),
+    "vit-b-32-datacomp": Row("ViT-B-32", 1 / 4, 8, _SIGMOID, _CHECKPOINTS),
+    "siglip": Row("ViT-B-16-SigLIP", 1 / 16, 8, _SIGMOID),
+    "siglip-checkpointing": Row("ViT-B-16-SigLIP", 1 / 16, 8, _SIGMOID, _CHECKPOINTS),
+    "vit-l-14": Row("ViT-L-14", 1 / 32, 8, _SIGMOID),
+    "perception-encoder": Row("PE-Core-B-16", 1 / 16, 8, _SIGMOID),
+    "eva02": Row("EVA02-B-16", 1 / 16, 8, _SIGMOID),
+    "hf-clip": Row(_EXPORTED_CLIP, 1, peer="transformers"),
+    "hf-siglip-unfreeze": Row(SIGLIP, 1 / 16, 8, ("--unfreeze-blocks=2", "--lock-text"), peer="transformers"),
+    "hf-siglip-lora": Row(SIGLIP, 1 / 4, own_flags=("--lora-rank=16",), peer="clipmill"),
+    "resnet": Row("RN50", 1 / 4),
+    "convnext": Row("convnext_base", 1 / 8),
+    "mobileclip": Row("MobileCLIP-S1", 1 / 8),
+    "swin": Row("swin_base_patch4_window7_224", 1 / 8),
+    "coca": Row("coca_ViT-B-32", 1 / 4),
+    "roberta": Row("roberta-ViT-B-32", 1 / 2),
+}
+
+
+def job_of(row: Row, usual: Job, folder: Path) -> Job:
+    job = replace(
+        usual,
+        model=_exported_clip(folder / "clip-vit-b-32") if row.model == _EXPORTED_CLIP else row.model,
+        batch_size=max(1, round(row.batch_share * usual.batch_size)),
+        micro_batches=row.micro_batches,
+        peer=row.peer,
+        own_flags=(*usual.own_flags, *row.flags, *row.own_flags),
+        peer_flags=(*usual.peer_flags, *row.flags, *row.peer_flags),
+    )
+    if job.device == "cpu":  # where a step takes many seconds
+        return replace(job, warm_up_lines=1, timed_lines=1 if row.micro_batches > 1 else 3)
+    return job
+
+
+def _exported_clip(folder: Path) -> str:
+    """With random weights, which cost the same as trained ones."""
+    if not (folder / "config.json").exists():
+        export = ["export", "ViT-B-32", "--force-quick-gelu", "--format=transformers", "--overwrite", f"-o{folder}"]
+        subprocess.run([sys.executable, "-m", "clipmill", *export], check=True, capture_output=True)
+    return f"hf:{folder}"
