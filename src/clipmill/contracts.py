@@ -141,13 +141,12 @@ class Weights:
     objective: nn.Module
 
     def of_recipe(self) -> dict[str, Tensor]:
-        """The objective's own trainable parameters and buffers, named with `RECIPE_PREFIX`."""
+        """The objective's own parameters and buffers, named with `RECIPE_PREFIX`. Even a frozen one may change."""
         in_model = {*self.model.parameters(), *self.model.buffers()}
         return {
             RECIPE_PREFIX + name: tensor
             for name, tensor in self.objective.state_dict(keep_vars=True).items()
             if isinstance(tensor, Tensor) and tensor not in in_model
-            if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
         }
 
     def parameters(self, remove_duplicate: bool = True) -> dict[str, Tensor]:

@@ -52,3 +52,14 @@ def shut_down_loader(iterator: Iterator[object]) -> None:
 def reduce_in_next_backward(ddp: DistributedDataParallel, outputs: Sequence[Tensor]) -> None:
     """Although the forward pass that gave these outputs ran under `no_sync`. torch's own pipelining does the same."""
     ddp.reducer.prepare_for_backward(list(outputs))
+
+
+def graph_leaves(output: Tensor) -> set[Tensor]:
+    """The tensors that a backward pass from `output` would give a gradient."""
+    seen = set()
+    pending = [output.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}

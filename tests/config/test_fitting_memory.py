@@ -53,3 +53,14 @@ def test_the_footprint_is_what_a_real_forward_pass_holds(tmp_path, vision):
         outputs = model(torch.randn(256, 3, side, side), torch.randint(1000, (256, 24)))
     held = sum(event.self_cpu_memory_usage for event in profile.key_averages()) / len(outputs[0])
     assert 0.9 * held < sum(tower.kept for tower in measure_footprint(options, None).towers) < 1.7 * held
+
+
+def test_only_as_many_blocks_are_recomputed_as_memory_demands(plan):
+    shares = [plan("small", 1, gib, "--batch-size", 2048)["recomputed_share"] for gib in (200, 60, 30)]
+    assert 0 == shares[0] < shares[1] < shares[2]
+    assert plan("small", 1, 200, "--batch-size", 2048, "--grad-checkpointing")["recomputed_share"] == 1
+
+
+def test_spare_memory_keeps_graphs(plan):
+    kept = [plan("small", 1, gib, "--batch-size", 256)["kept_graphs"] for gib in (20, 80, 400)]
+    assert 1 == kept[0] < kept[1] < kept[2] == 16

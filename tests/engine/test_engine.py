@@ -119,7 +119,7 @@ def test_compilation_settles_on_the_lengths_of_web_captions(tmp_path):
 
 @pytest.mark.slow
 def test_compiled_towers_give_the_same_run_and_stop_recompiling(runs):
-    options = {"accum_freq": 2, "global_batch_size": 24, "grad_checkpointing": True, "max_steps": 12}
+    options = {"accum_freq": 2, "global_batch_size": 24, "grad_checkpointing": True, "max_steps": 12, "kept_graphs": 1}
     runs.train("eager", **options)
     torch._dynamo.reset()
     graphs = torch._dynamo.utils.counters["stats"]

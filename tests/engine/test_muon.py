@@ -1,8 +1,14 @@
+from unittest import mock
+
 import pytest
 import torch
 
+from clipmill.distributed import World, join_world
+from clipmill.engine import muon
 from clipmill.engine.muon import MuonWithAdamW, orthogonalised
-from clipmill.engine.optimizers import step_unless
+from clipmill.engine.optimizers import create_optimizer, step_unless
+from clipmill.options.common import OptimizerOptions
+from tests.support.processes import on_ranks
 
 
 def test_matrices_move_as_under_torchs_muon_and_the_rest_as_under_its_adamw():
@@ -49,3 +55,24 @@ def test_a_run_resumes_to_the_bit_and_moves_to_fsdp(runs, cli):
     runs.finish("sharded", ranks=2, fsdp=True, stop_after_step=4)
     runs.train("sharded")
     assert runs.series("sharded") == pytest.approx(runs.series("unbroken"), rel=1e-3)
+
+
+def counted_step(ranks_share):
+    """One step on five matrices. Returns them, and how many this rank orthogonalised."""
+    with join_world("cpu") as world, mock.patch.object(muon, "orthogonalised", wraps=orthogonalised) as spy:
+        torch.manual_seed(0)
+        matrices = [torch.nn.Parameter(torch.randn(16, 24)) for _ in range(5)]
+        for matrix in matrices:
+            matrix.grad = torch.randn(16, 24)
+        groups = [{"params": matrices, "muon": True}]
+        options = OptimizerOptions(opt="muon", beta2=0.9, eps=1e-8)
+        optimizer = create_optimizer(groups, options, world if ranks_share else World(world.device))
+        step_unless(optimizer, 0.1, skip=torch.tensor(False), divisor=None)
+        return torch.stack(matrices).detach(), len(spy.call_args.args[0])
+
+
+def test_ranks_share_the_orthogonalization():
+    alone, _ = counted_step(False)
+    results = on_ranks(2, counted_step, True)
+    assert [count for _, count in results] == [3, 2]
+    torch.testing.assert_close([matrices for matrices, _ in results], [alone] * 2)

@@ -1,16 +1,23 @@
 """Every fast path, under every way of dividing a step, against the library's own model and a dense loss."""
 
+from collections import Counter
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from clipmill.data.loader import read_rows
 from clipmill.distributed import World
+from clipmill.models.factory import build_model
+from clipmill.towers.lora import add_adapters, merge_adapters
+from clipmill.towers.normalize import Normalize
 from tests.support import published
-from tests.support.gradients import assembled, engine_gradients
+from tests.support.gradients import assembled, engine_gradients, first_batches, relative_error
 from tests.support.processes import on_ranks
 from tests.support.samples import TINY_TEXT, TINY_VIT, tiny_model
 
+CPU = World(torch.device("cpu"))
 BIDIRECTIONAL = {"no_causal_mask": True, "pool_type": "last", "proj_bias": True}
 CUSTOM = {"qk_norm": True, "scale_heads": True, "scale_attn": True, "scale_attn_inner": True, "scale_fc": True}
 
@@ -55,7 +62,7 @@ def model_named(name, folder):
 
 def dense_gradients(options):
     """The stock forward pass, on the crops and captions that the plan chooses."""
-    plan, parts, loader = assembled(options | {"fast_towers": False}, World(torch.device("cpu")))
+    plan, parts, loader = assembled(options | {"fast_towers": False}, CPU)
     model, preprocess, rows = parts.built.model, parts.built.preprocess, range(plan.split.global_size)
     samples = [sample for sample, _ in read_rows(loader.source, loader.sampler, 0, rows, loader.transform.sample)]
     pixels = torch.stack([crop for crop, _, _ in samples]) / 255
@@ -94,3 +101,64 @@ def test_gradients_equal_those_of_the_stock_model_and_a_dense_loss(runs, tmp_pat
     for results in on_ranks(ranks, engine_gradients, cases) if ranks else [engine_gradients(cases)]:
         for ours, theirs in zip(results, expected, strict=True):
             assert_same(ours, theirs)
+
+
+def block_calls(options):
+    """For one step: how often each tower's first and last block run forwards."""
+    plan, parts, loader = assembled(options, CPU)
+    towers, calls = parts.method.objective.towers, Counter()
+    for side, tower in (("image", towers.image), ("text", towers.text)):
+        for end in (0, -1):
+            tower.blocks()[end].register_forward_pre_hook(lambda *_, key=(side, end): calls.update([key]))
+    parts.update.grad_cache(first_batches(plan, loader, CPU)[0], 0)
+    return [calls[side, end] for side in ("image", "text") for end in (0, -1)]
+
+
+@pytest.mark.parametrize(
+    ("options", "calls"),
+    [
+        ({"kept_graphs": 1}, [7, 7, 7, 7]),
+        ({"kept_graphs": 3}, [5, 5, 5, 5]),
+        ({}, [4, 4, 4, 4]),
+        ({"kept_graphs": 1, "siglip": True}, [4, 4, 7, 7]),
+        ({"kept_graphs": 1, "unfreeze_blocks": 1, "lock_text": True}, [4, 7, 4, 4]),
+    ],
+    ids=["replayed", "some graphs kept", "all fit", "sigmoid loss", "frozen prefix and locked tower"],
+)
+def test_only_what_needs_a_replay_gets_one(runs, options, calls):
+    assert block_calls(runs.options | {"accum_freq": 4} | options) == calls
+
+
+def test_a_cached_prefix_leaves_the_later_dropout_masks_as_they_were(runs, tmp_path):
+    vision = timm_tower("vit_base_patch16_224", "token", proj_drop_rate=0.3) | {"timm_drop_path": 0.3}
+    options = runs.options | {"model": tiny_model(tmp_path, vision), "accum_freq": 3, "unfreeze_blocks": 2}
+    replayed, kept = engine_gradients([options | {"kept_graphs": 1}, options])
+    assert_same(replayed, kept)
+
+
+@pytest.mark.parametrize("name", ["vit", "eva", "hf-siglip"])
+def test_lora_has_the_gradients_of_merged_weights(runs, tmp_path, name):
+    options = runs.options | {"model": model_named(name, tmp_path / "model"), "lora_rank": 2}
+    plan, parts, loader = assembled(options, CPU)
+    model, [[batch]] = parts.built.model, first_batches(plan, loader, CPU)
+    trained = {key: p for key, p in model.named_parameters() if key.endswith((".up", ".down")) and "vis" in key}
+    with torch.no_grad():
+        for parameter in trained.values():
+            parameter.normal_(std=0.1)
+    ours = parts.method.objective.towers.encode_images(batch["images"])
+
+    stock = build_model(plan.config).model
+    merged = merge_adapters(model.state_dict(keep_vars=True))[0]
+    stock.forward = stock.encode_image
+    theirs = torch.func.functional_call(stock, merged, (Normalize(parts.built.preprocess)(batch["images"]), True))
+    weights = torch.randn(ours.shape)
+    pairs = zip(*(torch.autograd.grad(each, [*trained.values()], weights) for each in (ours, theirs)), strict=True)
+    assert max(relative_error(*pair) for pair in pairs) < 1e-4
+
+
+def test_lora_forms_no_gradient_of_the_frozen_matrix():
+    block, inputs = torch.nn.Sequential(torch.nn.Linear(256, 256)).requires_grad_(False), torch.randn(500, 256)
+    add_adapters(block, 4, 4)
+    with FlopCounterMode(display=False) as counter:
+        block(inputs.requires_grad_()).sum().backward()
+    assert counter.get_total_flops() < 2.1 * (2 * 500 * 256 * 256)  # forwards, and for the inputs' gradient

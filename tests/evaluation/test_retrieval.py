@@ -124,3 +124,14 @@ def test_memory_is_not_quadratic():
         for bias in (None, torch.tensor(-10.0)):
             retrieval.loss(gallery, torch.tensor(10.0), bias, world)
     assert features.numel() < largest.elements < 6000**2 / 8
+
+
+def test_fast_towers_give_the_stock_scores_and_bfloat16_nearly_so(runs, shards, cli):
+    run = runs.train(max_steps=1).folder
+    fast, stock, low = (
+        cli("eval", run, "--data", shards, "--json", "--workers", 0, *words)[0]["metrics"]
+        for words in ([], ["--no-fast-towers"], ["--precision", "amp_bf16"])
+    )
+    assert fast == pytest.approx(stock, rel=1e-5)
+    assert low["loss"] != fast["loss"]
+    assert low["loss"] == pytest.approx(fast["loss"], rel=0.02)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from open_clip.loss import ClipLoss, SigLipLoss
 
 from clipmill.distributed import split_evenly
-from clipmill.losses.clip import clip_loss
+from clipmill.losses.clip import clip_loss, dense_clip_loss
 from clipmill.losses.siglip import siglip_loss
 from tests.support.sizes import LargestTensor
 
@@ -83,3 +83,9 @@ def test_the_pairs_of_a_group_are_positives_in_any_tiles_and_shares(numbers, ran
     total = sum(ours(*leaves, rows, tile, groups) for rows in split_evenly(range(count), min(ranks, count)))
     expected = dense_with_groups(groups, *leaves)
     torch.testing.assert_close(with_gradients(total, leaves), with_gradients(expected, leaves), rtol=1e-8, atol=1e-9)
+
+
+def test_the_shares_of_a_gpus_one_tile_add_up_to_open_clips_loss():
+    leaves = inputs(11, (14.0,))
+    total = sum(dense_clip_loss(*leaves, rows) for rows in split_evenly(range(11), 3))
+    torch.testing.assert_close(with_gradients(total, leaves), with_gradients(ClipLoss()(*leaves), leaves))

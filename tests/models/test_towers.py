@@ -10,7 +10,7 @@ from clipmill.towers.adapters import StockTower
 from clipmill.towers.dual_encoder import Towers
 from clipmill.towers.text_batches import pack_captions
 from tests.support.gradients import relative_error
-from tests.support.samples import TINY_TEXT, TINY_VIT, caption, tiny_model
+from tests.support.samples import TINY_RESNET, TINY_TEXT, TINY_VIT, caption, tiny_model
 
 
 def padded(lengths, context=20):
@@ -72,7 +72,7 @@ def test_packing_wastes_little_and_settles_on_a_few_shapes():
         ({"image_size": [18, 13], "patch_dropout": 0.5}, {"width": 16, "proj_type": "none"}, {}, ""),
         ({"pos_embed_type": "sin_cos_2d"}, {"no_causal_mask": True, "pool_type": "last"}, {}, ""),
         ({"qk_norm": True}, {"pool_type": "last"}, {"custom_text": True}, ""),
-        ({}, {"pool_type": "avg"}, {}, "text"),
+        (TINY_RESNET, {}, {}, "image"),
         (
             {"attentional_pool": True, "attn_pooler_queries": 2},
             {"embed_cls": True},

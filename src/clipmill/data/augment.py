@@ -23,8 +23,8 @@ from clipmill.options.common import Augmentation
 
 def resized_crop(pixels: Pixels, box: Box, size: tuple[int, int], interpolation: str) -> Tensor:
     """Channels first in shape, last in memory: the layout for which torch has a fast uint8 kernel."""
-    crop = torch.from_numpy(pixels[None, box.top : box.top + box.height, box.left : box.left + box.width])
-    crop = crop.permute(0, 3, 1, 2)
+    rows = pixels[None, box.top : box.top + box.height, box.left : box.left + box.width]
+    crop = torch.from_numpy(np.ascontiguousarray(rows)).permute(0, 3, 1, 2)  # torch's own copy is byte by byte
     # Each direction's pass clips its overshoot, so their order shows at sharp edges. This is Pillow's order.
     if box.height - size[0] > max(0, 2 * (box.width - size[1])):
         crop = F.interpolate(crop, (size[0], box.width), mode=interpolation, antialias=True)

@@ -22,8 +22,10 @@ from clipmill.engine.gather import GatheredFeatures
 from clipmill.engine.loss_scaler import RunningStatistics
 from clipmill.engine.precision import autocast
 from clipmill.engine.stopwatch import Stopwatch
+from clipmill.errors import InputError
 from clipmill.seeds import derive_seed
-from clipmill.torch_private import after_backward, reduce_in_next_backward
+from clipmill.terminal import log
+from clipmill.torch_private import after_backward, graph_leaves, reduce_in_next_backward
 from clipmill.towers.replay import ReplayCache, replay_cache
 
 
@@ -48,6 +50,7 @@ class GradCache:
         self._split = split
         self._rows = split.rows(world.rank)
         self._micro_rows = split.micro_rows(world.rank)
+        self._is_loss_checked = False
         self.separates = objective.is_separable and split.micro_batches > 1
 
     def __call__(self, micro_batches: list[Batch], step: int, loss_scale: Tensor | float = 1.0) -> Tensor:
@@ -152,6 +155,8 @@ class GradCache:
         self, passes: list[_MicroBatch], parts: list[Batch], step: int, weight: Tensor | float
     ) -> Tensor:
         """Give each micro-batch the whole loss's gradient for its features. Returns this rank's share of the loss."""
+        if scalars := [name for name, feature in parts[-1].items() if not feature.ndim]:
+            raise InputError(f"The recipe's feature {scalars[0]} is a scalar. Give it rows with `.expand(batch_size)`.")
         own = {name: torch.cat([part[name].detach() for part in parts]) for name in parts[-1]}
         with self._communicating():
             gathered = GatheredFeatures(own, self._row_counts(own), self._world)
@@ -159,7 +164,9 @@ class GradCache:
             share = torch.stack([self._run_rows(each, gathered, step, weight) for each in passes]).sum()
         else:
             share = self.objective.joint_loss(gathered.features(), self._rows)
-            (share * weight).backward(inputs=gathered.leaves)
+            if share.requires_grad:
+                self._warn_of_bypassed_parameters(share)
+                (share * weight).backward(inputs=gathered.leaves)
         with self._communicating():
             gradients = gathered.own_gradients()
         for name, gradient in gradients.items():
@@ -176,6 +183,14 @@ class GradCache:
         share = self.objective.joint_loss(features, rows)
         (share * weight).backward()
         return share.detach()
+
+    def _warn_of_bypassed_parameters(self, share: Tensor) -> None:
+        if not self._is_loss_checked and any(isinstance(leaf, nn.Parameter) for leaf in graph_leaves(share)):
+            log.warning(
+                "The recipe's joint_loss uses a parameter directly, so that gets no gradient from it. "
+                "Return it from `forward` as a feature, with `.expand(batch_size)` if it is a scalar."
+            )
+        self._is_loss_checked = True
 
     def _row_counts(self, features: Batch) -> dict[str, tuple[int, ...]]:
         """Of each feature, on each rank."""

@@ -1,6 +1,6 @@
 """Why a run is as fast as it is: the shares of its time, and a word when the loader holds it back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from clipmill.distributed import World
 from clipmill.engine.stopwatch import Stopwatch
@@ -15,10 +15,19 @@ _MICROSECONDS = 1_000_000  # the ranks add up whole numbers
 
 
 class Throughput:
-    def __init__(self, stopwatch: Stopwatch, world: World, workers: int, *, is_remote: bool) -> None:
+    def __init__(
+        self,
+        stopwatch: Stopwatch,
+        world: World,
+        workers: int,
+        *,
+        is_remote: bool,
+        has_large_jpegs: Callable[[], bool] = bool,
+    ) -> None:
         self._stopwatch = stopwatch
         self._world = world
         self._cure = _cure(workers, is_remote)
+        self._has_large_jpegs = has_large_jpegs
         self._starved_seconds: float | None = None  # the first stretch is left out: the workers start in it
         self._has_warned = False
 
@@ -37,9 +46,10 @@ class Throughput:
         self._starved_seconds = (self._starved_seconds or 0) + seconds if is_starved else 0
         if self._starved_seconds >= _STARVED_SECONDS and not self._has_warned:
             self._has_warned = True
-            loader_log.warning(
-                f"The loader limits this run, which waits for data {share:.0%} of the time. {self._cure}."
-            )
+            message = f"The loader limits this run, which waits for data {share:.0%} of the time. {self._cure}."
+            if self._world.is_main and self._has_large_jpegs():
+                message += " These JPEGs are large, so --scaled-decoding would help."
+            loader_log.warning(message)
 
 
 def describe_throughput(shares: Mapping[str, float], flops: float) -> str:

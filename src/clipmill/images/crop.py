@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from clipmill.options.common import Augmentation
@@ -26,6 +27,12 @@ def crop_box(width: int, height: int, settings: Augmentation, draws: random.Rand
             return Box(left, top, across, down)
     across, down = max(1, min(width, round(height * widest))), max(1, min(height, round(width / narrowest)))
     return Box((width - across) // 2, (height - down) // 2, across, down)
+
+
+def enough_side(size: Sequence[int], settings: Augmentation) -> int:
+    """The shortest side of a picture from which even the smallest crop need not be enlarged to `size`."""
+    narrowest = min(settings.ratio[0], 1 / settings.ratio[1], 1)
+    return math.ceil(max(size) / math.sqrt(min(settings.scale[0], 1) * narrowest))
 
 
 def describe_crop(shape: tuple[int, ...], settings: Augmentation, seed: int) -> dict[str, object]:

@@ -26,16 +26,21 @@ _NEARLY_WHITE = 224
 _VANISHING_SHARE = 0.98
 
 
-def decode_image(data: bytes, max_pixels: int) -> Pixels:
-    """Raises `DamagedSampleError`, from the header alone if the image has more than `max_pixels`."""
-    if (pixels := _decode_plain_jpeg(data, max_pixels)) is not None:
+def decode_image(data: bytes, max_pixels: int, enough_side: int | None = None) -> Pixels:
+    """Raises `DamagedSampleError`, from the header alone if the image has more than `max_pixels`.
+
+    With `enough_side`, a JPEG is decoded at a half, a quarter or an eighth of its size, if both sides stay that long.
+    """
+    if (pixels := _decode_plain_jpeg(data, max_pixels, enough_side)) is not None:
         return pixels
     try:
         with _opened(data) as image:
             if 0 < max_pixels < image.width * image.height:
                 size = f"{image.width} x {image.height}"
                 raise DamagedSampleError(f"the image has {size} pixels, over --max-image-pixels {max_pixels}")
-            if image.format == "JPEG" and image.mode in ("RGB", "L") and _orientation(image) == 1:
+            if enough_side and min(image.size) >= 2 * enough_side:
+                image.draft(None, (enough_side, enough_side))
+            elif image.format == "JPEG" and image.mode in ("RGB", "L") and _orientation(image) == 1:
                 with contextlib.suppress(ValueError):  # Pillow judges whatever the quick decoder dislikes
                     return simplejpeg.decode_jpeg(data, colorspace="RGB")
             return np.array(visible_rgb(image))
@@ -45,6 +50,13 @@ def decode_image(data: bytes, max_pixels: int) -> Pixels:
         raise
     except Exception as error:  # Pillow's decoders raise errors of nearly every type
         raise DamagedSampleError(f"the image does not decode: {first_line(error)}") from None
+
+
+def is_large_jpeg(data: bytes, enough_side: int) -> bool:
+    """Whether `decode_image` would reduce it."""
+    with contextlib.suppress(ValueError, KeyError):
+        return min(simplejpeg.decode_jpeg_header(data)[:2]) >= 2 * enough_side
+    return False
 
 
 def visible_rgb(image: Image.Image) -> Image.Image:
@@ -76,12 +88,13 @@ def has_16_bits(data: bytes) -> bool:
         return image.mode.startswith("I;16")
 
 
-def _decode_plain_jpeg(data: bytes, max_pixels: int) -> Pixels | None:
+def _decode_plain_jpeg(data: bytes, max_pixels: int, enough_side: int | None) -> Pixels | None:
     """Most JPEGs in shards cannot be rotated, for they have neither EXIF nor XMP. Pillow need not parse those."""
     if data.startswith(b"\xff\xd8") and not _has_metadata(data):
         with contextlib.suppress(ValueError, KeyError):
             height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-            if colours in ("YCbCr", "Gray") and not 0 < max_pixels < height * width:
+            is_reduced = enough_side and min(height, width) >= 2 * enough_side
+            if colours in ("YCbCr", "Gray") and not is_reduced and not 0 < max_pixels < height * width:
                 return simplejpeg.decode_jpeg(data, colorspace="RGB")
     return None
 

@@ -1,10 +1,11 @@
 """CLIP's symmetric cross-entropy."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from clipmill.losses.tiles import NEGLIGIBLE_LOG, Tile, logits_of, own_rows, pull_back, tiles
+from clipmill.losses.tiles import NEGLIGIBLE_LOG, Tile, logits_of, own_rows, pull_back, tile_side, tiles
 from clipmill.torch_private import Context
 
 
@@ -20,13 +21,24 @@ def clip_loss(
 
     With `groups`, an id for each pair, the target is spread evenly over the pairs of one group.
     """
-    if rows is None or len(rows) == len(images):
+    rows = range(len(images)) if rows is None else rows
+    if images.is_cuda and groups is None and len(rows) * len(images) <= (tile or tile_side(images.device)) ** 2:
+        return dense_clip_loss(images, texts, scale, rows)
+    if len(rows) == len(images):
         total = _CrossEntropy.apply(images, texts, scale, 0, True, tile, groups)
     else:
         # A share needs its own rows and its own columns, which have next to no logits in common.
         total = _CrossEntropy.apply(own_rows(images, rows), texts, scale, rows.start, False, tile, groups)
         total = total + _CrossEntropy.apply(own_rows(texts, rows), images, scale, rows.start, False, tile, groups)
     return total / (2 * len(images))
+
+
+def dense_clip_loss(images: Tensor, texts: Tensor, scale: Tensor, rows: range) -> Tensor:
+    """For logits that are one tile on a GPU, where the fused softmax makes fewer passes over them than ours."""
+    labels = torch.arange(rows.start, rows.stop, device=images.device)
+    by_image = F.cross_entropy((scale * own_rows(images, rows)) @ texts.T, labels, reduction="sum")
+    by_text = F.cross_entropy((scale * own_rows(texts, rows)) @ images.T, labels, reduction="sum")
+    return (by_image + by_text) / (2 * len(images))
 
 
 class _Targets:

@@ -28,6 +28,8 @@ from clipmill.hooks.profiler import ProfilerHook
 from clipmill.hooks.stop import StopHook
 from clipmill.hooks.throughput import Throughput
 from clipmill.hooks.train_metrics import MetricsHook
+from clipmill.images.crop import enough_side
+from clipmill.images.decode import is_large_jpeg
 from clipmill.options.base import RawOptions
 from clipmill.options.yaml_files import to_yaml
 from clipmill.recipes.lookup import find_recipe
@@ -40,6 +42,7 @@ from clipmill.run.plan import RunPlan, format_summary, plan_run
 from clipmill.run.rescore import best_definition, rescore_checkpoints
 from clipmill.run.resume import refuse_foreign_folder
 from clipmill.run.workspace import Workspace, occupy
+from clipmill.sources.spot_check import spot_check
 from clipmill.storage.files import publish, publish_text
 from clipmill.storage.journal import DAMAGED, REJECTED, write_problems
 from clipmill.storage.urls import Place
@@ -202,7 +205,13 @@ class Trainer(ExitStack):
         batch_size, total = plan.split.global_size, plan.schedule.total_steps
         checkpoints = self._checkpoint_hook()
         advance = self.enter_context(progress("training", total, plan.first_step, plain_lines=False))
-        throughput = Throughput(parts.update.grad_cache.stopwatch, world, config.workers, is_remote=plan.data.is_remote)
+        throughput = Throughput(
+            parts.update.grad_cache.stopwatch,
+            world,
+            config.workers,
+            is_remote=plan.data.is_remote,
+            has_large_jpegs=self._has_large_jpegs,
+        )
         damaged = workspace.damaged if workspace else None
         hooks = [
             self.stop,
@@ -253,6 +262,15 @@ class Trainer(ExitStack):
         tasks = list(zip(evaluators, plan.evaluation_cadences, strict=True))
         last_evaluated = plan.first_step if self.was_evaluated else None
         return EvaluationHook(tasks, parts.evaluated_model, self.log_metrics, total, last_evaluated, best, illustrate)
+
+    def _has_large_jpegs(self) -> bool:
+        """That are still decoded whole, judging by a few."""
+        config, data = self.plan.config, self.plan.data
+        if config.scaled_decoding or data.streams:
+            return False
+        side = enough_side(self.parts.built.preprocess["size"], config.aug_cfg)
+        are_large = [is_large_jpeg(record.image, side) for record in spot_check(data.source, most=16)]
+        return 4 * sum(are_large) > len(are_large)
 
     def _restore_best(self) -> tuple[int, float] | None:
         metric, workspace = self.plan.best_metric, self.workspace

@@ -22,6 +22,7 @@ from clipmill.recipes.caption.options import CaptionOptions
 from clipmill.recipes.caption.tokenizers import RowTokenizer, describe_tokenizer, open_tokenizer
 from clipmill.recipes.caption.transformer import TransformerDecoder
 from clipmill.recipes.caption.vocabulary import WordVocabulary
+from clipmill.torch_private import graph_leaves
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "clipmill_captioner"
@@ -173,20 +174,10 @@ def _try_encoder(encoder: nn.Module, size: Sequence[int], import_path: str | Non
         image = as_vectors(encoder.eval()(torch.zeros(1, 3, *size)))
     encoder.train()
     if isinstance(encoder, TowerVectors):
-        used = _leaves(image)
+        used = graph_leaves(image)
         for parameter in encoder.parameters():
             parameter.requires_grad_(parameter in used)
     return image.detach()
-
-
-def _leaves(output: Tensor) -> set[Tensor]:
-    seen = set()
-    pending = [output.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 @torch.no_grad()

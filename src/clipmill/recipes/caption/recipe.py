@@ -92,7 +92,10 @@ def _build(config: CaptionOptions, built: BuiltModel) -> Method:
     return Method(
         objective=Captioning(model, Normalize(built.preprocess), config.label_smoothing, chunk),
         transform=PairTransform(
-            Augment(config.aug_cfg, built.preprocess), PairReader.from_options(config), tokenizer, teacher_forcing
+            Augment(config.aug_cfg, built.preprocess),
+            PairReader.from_options(config, built.preprocess["size"]),
+            tokenizer,
+            teacher_forcing,
         ),
         parameter_groups=with_lr_scales(decay_groups(model, config.wd, config.wd_exclude), scales),
         chance_loss=lambda batch_size: math.log(size),

@@ -50,7 +50,8 @@ def adapt(built: BuiltModel, config: CommonOptions, frozen: Iterable[nn.Module |
 
 
 def pair_transform(config: ReadOptions, built: BuiltModel, towers: Towers) -> PairTransform:
-    augment, read = Augment(config.aug_cfg, built.preprocess), PairReader.from_options(config)
+    augment = Augment(config.aug_cfg, built.preprocess)
+    read = PairReader.from_options(config, built.preprocess["size"])
     return PairTransform(augment, read, built.tokenizer, towers.text.collate, towers.image.collate)
 
 

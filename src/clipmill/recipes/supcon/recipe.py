@@ -15,7 +15,7 @@ from clipmill.data.training_data import TrainingData
 from clipmill.errors import InputError
 from clipmill.evaluation.task import RunEvaluation
 from clipmill.evaluation.task_factory import open_zero_shot_tasks
-from clipmill.images.crop import describe_crop
+from clipmill.images.crop import describe_crop, enough_side
 from clipmill.images.decode import decode_image
 from clipmill.models.built_model import BuiltModel
 from clipmill.options.base import resolved
@@ -58,9 +58,10 @@ class _GroupTransform:
     augment: Augment
     max_pixels: int
     collate_images: Collate
+    enough_side: int | None  # under --scaled-decoding
 
     def sample(self, record: Record, seed: int) -> tuple[Tensor, int]:
-        return self.augment(decode_image(record.image, self.max_pixels), seed), group_of(record)
+        return self.augment(decode_image(record.image, self.max_pixels, self.enough_side), seed), group_of(record)
 
     def collate(self, samples: Sequence[tuple[Tensor, int]]) -> Batch:
         images, groups = zip(*samples, strict=True)
@@ -115,11 +116,12 @@ def _build(config: SupconOptions, built: BuiltModel) -> Method:
         parameter.requires_grad_(not name.startswith(("logit_", "text_projection")))
     if not any((adapted := adapt(built, config)).parameter_groups):
         raise InputError("--lock-image leaves --recipe supcon nothing to train. Use --unfreeze-blocks.")
+    side = enough_side(built.preprocess["size"], config.aug_cfg) if config.scaled_decoding else None
     groups = f"{config.groups_per_batch} a batch, {config.items_per_group} pictures of each"
     return Method(
         objective=SupervisedContrastive(adapted.towers, resolved(config.temperature)),
         transform=_GroupTransform(
-            Augment(config.aug_cfg, built.preprocess), config.max_image_pixels, adapted.towers.image.collate
+            Augment(config.aug_cfg, built.preprocess), config.max_image_pixels, adapted.towers.image.collate, side
         ),
         parameter_groups=adapted.parameter_groups,
         chance_loss=lambda batch_size: math.log(batch_size - 1),
