@@ -86,10 +86,10 @@ def test_on_two_ranks_frozen_tensors_keep_their_bits_and_the_rest_change(runs, t
 
 
 def test_a_locked_tower_runs_once_and_the_others_dropout_is_replayed(runs, tmp_path):
-    options = tiny_encoders(tmp_path, dropout=0.3) | {"lock_image": True, "accum_freq": 3}
+    options = tiny_encoders(tmp_path, dropout=0.3) | {"lock_image": True, "accum_freq": 3, "kept_graphs": 1}
     plan, parts, loader = assembled(runs.options | options, ALONE)
     model, images, texts = parts.built.model, [], []
-    model.vision_model.register_forward_hook(lambda *_: images.append(torch.is_grad_enabled()))
+    model.vision_model.register_forward_hook(lambda _, inputs, outputs: images.append(outputs[0].requires_grad))
     parts.method.objective.register_forward_hook(lambda _, inputs, outputs: texts.append(outputs.features["texts"]))
     parts.update(first_batches(plan, loader, ALONE)[0], 0, 1e-3)
     assert images == [False] * 3
