@@ -6,10 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from huggingface_hub import snapshot_download
+
 from tools.bench.end_to_end import Job
 
 SIGLIP = "hf:google/siglip-base-patch16-224"
 _SIGMOID, _CHECKPOINTS = ("--siglip",), ("--grad-checkpointing",)
+_SIGLIP_FOR_OPEN_CLIP = "timm/ViT-B-16-SigLIP"
 _EXPORTED_CLIP = "hf:CLIP ViT-B/32"
 
 
@@ -26,8 +29,8 @@ class Row(NamedTuple):
 ROWS = {
     "vit-b-32": Row("ViT-B-32", 1),
     "vit-b-32-datacomp": Row("ViT-B-32", 1 / 4, 8, _SIGMOID, _CHECKPOINTS),
-    "siglip": Row("ViT-B-16-SigLIP", 1 / 16, 8, _SIGMOID),
-    "siglip-checkpointing": Row("ViT-B-16-SigLIP", 1 / 16, 8, _SIGMOID, _CHECKPOINTS),
+    "siglip": Row(_SIGLIP_FOR_OPEN_CLIP, 1 / 16, 8, _SIGMOID),
+    "siglip-checkpointing": Row(_SIGLIP_FOR_OPEN_CLIP, 1 / 16, 8, _SIGMOID, _CHECKPOINTS),
     "vit-l-14": Row("ViT-L-14", 1 / 32, 8, _SIGMOID),
     "perception-encoder": Row("PE-Core-B-16", 1 / 16, 8, _SIGMOID),
     "eva02": Row("EVA02-B-16", 1 / 16, 8, _SIGMOID),
@@ -46,7 +49,7 @@ ROWS = {
 def job_of(row: Row, usual: Job, folder: Path) -> Job:
     job = replace(
         usual,
-        model=_exported_clip(folder / "clip-vit-b-32") if row.model == _EXPORTED_CLIP else row.model,
+        model=_model_of(row, folder),
         batch_size=max(1, round(row.batch_share * usual.batch_size)),
         micro_batches=row.micro_batches,
         peer=row.peer,
@@ -56,6 +59,13 @@ def job_of(row: Row, usual: Job, folder: Path) -> Job:
     if job.device == "cpu":  # where a step takes many seconds
         return replace(job, warm_up_lines=1, timed_lines=1 if row.micro_batches > 1 else 3)
     return job
+
+
+def _model_of(row: Row, folder: Path) -> str:
+    if row.model == _SIGLIP_FOR_OPEN_CLIP:  # its configuration and tokenizer, without the weights
+        files = snapshot_download(row.model, allow_patterns="*.json", local_dir=folder / "vit-b-16-siglip")
+        return f"local-dir:{files}"
+    return _exported_clip(folder / "clip-vit-b-32") if row.model == _EXPORTED_CLIP else row.model
 
 
 def _exported_clip(folder: Path) -> str:
