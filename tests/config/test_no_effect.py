@@ -113,6 +113,7 @@ def test_a_dry_run_reads_each_source(runs, cli, table, shards):
     for file in table.parent.glob("*.png"):
         file.write_bytes(file.read_bytes()[:50])
     assert f"tried of {table} is usable" in cli(*runs.words(train_data=f"{shards}::{table}"), "--dry-run", fails=2)
+    assert "tried of pairs.csv is usable" in cli(*runs.words(val_data=table), "--dry-run", fails=2)
 
 
 def test_a_batch_of_a_billion_is_planned(runs, cli, logged):

@@ -91,8 +91,6 @@ def _of_training(config: CommonOptions) -> Iterator[NoEffect]:
     trains_some_text = config.lock_text_unlocked_layers or config.vision_model or not config.lock_text_freeze_layer_norm
     if config.lock_text and not trains_some_text:
         yield NoEffect(("text_lr", "text_layer_decay"), "while the whole text tower is locked")
-    if not config.val_fraction:
-        yield NoEffect(["split_key"], "without --val-fraction")
     if len(set(upsampling_factors(config) or ())) == 1:
         yield NoEffect(["train_data_upsampling_factors"], "unless it weights several sources differently")
 

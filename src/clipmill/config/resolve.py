@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shlex
 from pathlib import Path
 
 from clipmill.config.defaults import with_job_defaults
@@ -59,8 +60,10 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
 
 def _check(config: CommonOptions) -> None:
     if not config.train_data:
-        if data := config.val_data or config.zeroshot_data or config.imagenet_val or config.imagenet_v2:
-            raise InputError(f"Give --train-data to train. To evaluate only, run `clipmill eval MODEL --data {data}`.")
+        if sets := changed_among(config, ("val_data", "zeroshot_data", "imagenet_val", "imagenet_v2")):
+            flag = flag_of(sets[0]) if sets[0].startswith("imagenet") else "--data"
+            command = f"clipmill eval MODEL {flag} {shlex.quote(getattr(config, sets[0]))}"
+            raise InputError(f"Give --train-data to train. To evaluate only, run `{command}`.")
         raise InputError("Give --train-data (or --data-dir): tar shards, a table, or a folder of pictures.")
     upsampling_factors(config)
     require_together(config, {"split_key": "val_fraction"})

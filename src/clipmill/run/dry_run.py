@@ -3,17 +3,22 @@
 import itertools
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from clipmill.checkpoint.discovery import ALONE
 from clipmill.errors import DamagedSampleError, InputError, listing
+from clipmill.evaluation.task import RunEvaluation
+from clipmill.images.decode import decode_image
 from clipmill.models.factory import read_architecture
 from clipmill.models.footprint import measure_footprint
 from clipmill.options.common import ModelOptions
 from clipmill.run.build import prepare_model
 from clipmill.run.plan import RunPlan
 from clipmill.shards.patterns import PIPE
+from clipmill.sources.captioned_images import CaptionedImages
+from clipmill.sources.labelled_images import LabelledImages
+from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Chain, Record, Source
 from clipmill.storage.urls import is_url
 from clipmill.terminal import log
@@ -25,7 +30,16 @@ _MOST_SAMPLES_FOR_OWN_MODEL = 100_000  # a recipe may go through the data to mak
 
 
 def rehearse(plan: RunPlan) -> None:
-    source = plan.data.source
+    _try_training_data(plan)
+    _try_evaluation_data(plan)
+    if obstacle := _obstacle_to_building(plan):
+        log.info(f"note: the model's weights and tokenizer are checked only when training starts, since {obstacle}.")
+    elif plan.recipe.own_model or _places_of_model(plan.config) or plan.start.weights:
+        prepare_model(plan, ALONE)
+
+
+def _try_training_data(plan: RunPlan) -> None:
+    source, use = plan.data.source, partial(plan.recipe.describe_sample, plan.config)
     parts = source.parts if isinstance(source, Chain) else [source]
     for name, part in zip((plan.config.train_data or "").split("::", len(parts) - 1), parts, strict=True):
         stream = next((each for each in plan.data.streams if each is part), None)
@@ -33,18 +47,28 @@ def rehearse(plan: RunPlan) -> None:
         if (plan.data.is_remote or plan.data.streams) and (is_url(first) or first.startswith(PIPE)):
             log.info(f"note: a dry run reads no sample of {name}, since that can take a whole shard.")
         else:  # a stream's own `read` would fill a buffer for shuffling
-            _try_samples(plan, name, stream.records_in(first) if stream else _some_records(part))
-    if obstacle := _obstacle_to_building(plan):
-        log.info(f"note: the model's weights and tokenizer are checked only when training starts, since {obstacle}.")
-    elif plan.recipe.own_model or _places_of_model(plan.config) or plan.start.weights:
-        prepare_model(plan, ALONE)
+            _try_samples(name, stream.records_in(first) if stream else _some_records(part), use)
 
 
-def _try_samples(plan: RunPlan, name: str, records: Iterator[Record]) -> None:
+def _try_evaluation_data(plan: RunPlan) -> None:
+    """Pairs and classes on this disk. What --val-fraction holds out has been tried with the training data."""
+    config, most_pixels = plan.config, plan.config.max_image_pixels
+    given = filter(None, (config.val_data, config.zeroshot_data, config.imagenet_val, config.imagenet_v2))
+    if config.val_fraction or any("://" in names or PIPE in names for names in given):
+        return
+    for evaluation in plan.evaluations:
+        data = getattr(evaluation.task, "data", None) if isinstance(evaluation, RunEvaluation) else None
+        if isinstance(data, CaptionedImages):
+            _try_samples(data.name, _some_records(data.source), PairReader(data.captions, most_pixels, blur_field=None))
+        elif isinstance(data, LabelledImages):
+            _try_samples(data.name, _some_records(data.source), lambda each, _: decode_image(each.image, most_pixels))
+
+
+def _try_samples(name: str, records: Iterator[Record], use: Callable[[Record, int], object]) -> None:
     sound, reasons = 0, []
     for record in itertools.islice(records, _MOST_SAMPLES):
         try:
-            plan.recipe.describe_sample(plan.config, record, plan.config.seed)
+            use(record, 0)
             sound += 1
         except DamagedSampleError as error:
             reasons.append(f"{record.key} in {record.origin}: {error}")
