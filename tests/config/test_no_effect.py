@@ -37,6 +37,7 @@ def test_each_idle_option_is_noted_once(runs, cli, logged, tmp_path):
         "wandb-notes": "x",
         "use-bn-sync": True,
         "cooldown-steps": 2,
+        "lanes": 3,
     }
     cli(*runs.words(opt="adamw", **idle), "--dry-run")
     assert noted(logged) == set(idle)
@@ -53,6 +54,7 @@ def test_notes_follow_the_data_and_the_recipe(runs, cli, logged, table, classes,
     assert notes(train_data=f"{table}::{shards}", text_key="cap;txt", csv_caption_key="caption") == set()
     evaluated = {"val_data": table, "zeroshot_data": classes, "template": "the {c}", "eval_every_steps": 2}
     assert notes(**evaluated, val_num_samples=3, csv_caption_key="caption", fast=True) == set()
+    assert notes(stream=True, lanes=3) == set()
     assert notes(recipe="supcon", train_data=classes, siglip=True, section_field="part") == {"siglip"}
 
 
@@ -107,6 +109,12 @@ def test_a_dry_run_warns_as_training_does(runs, cli, tmp_path, case, monkeypatch
 @pytest.mark.parametrize("options", [{}, {"stream": True}])
 def test_a_dry_run_reads_samples(runs, cli, options):
     assert "nosuch" in cli(*runs.words(blur_field="nosuch", **options), "--dry-run", fails=2)
+
+
+def test_a_dry_run_reads_the_first_samples_of_remote_shards(runs, cli, bucket, shards):
+    bucket.upload(shards, "pairs")
+    words = runs.words(train_data=f"s3://{bucket.name}/pairs/*.tar", blur_field="nosuch", stream=True)
+    assert "nosuch" in cli(*words, "--dry-run", fails=2)
 
 
 def test_a_dry_run_reads_each_source(runs, cli, table, shards):

@@ -96,6 +96,8 @@ def _of_training(config: CommonOptions) -> Iterator[NoEffect]:
 
 
 def _of_running(config: CommonOptions, run: Circumstances) -> Iterator[NoEffect]:
+    if "lanes" not in (config.data_order or ""):
+        yield NoEffect(("lanes", "shuffle_block"), "unless shards are read in the lane order")
     if not config.torchcompile:
         yield NoEffect(("torchcompile_backend", "torchcompile_mode"), "without --torchcompile")
     if not run.is_on_cuda:

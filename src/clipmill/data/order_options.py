@@ -40,8 +40,6 @@ def with_chosen_order(config: Config, data: TrainingData, world_size: int) -> Co
     orders = ["lanes" if source else "legacy" if is_legacy else "indexed" for source in data.lane_sources]
     config = config.model_copy(update={"data_order": _joined(orders)})
     if not in_lanes:
-        if config.lanes or config.shuffle_block:
-            log.info("note: --lanes and --shuffle-block have no effect unless shards are read in the lane order.")
         return config
     lanes = config.lanes or usual_lanes(world_size)
     on_a_node = -(-min(lanes, resolved(config.global_batch_size)) // _nodes(world_size))

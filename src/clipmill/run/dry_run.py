@@ -18,8 +18,10 @@ from clipmill.run.plan import RunPlan
 from clipmill.shards.patterns import PIPE
 from clipmill.sources.captioned_images import CaptionedImages
 from clipmill.sources.labelled_images import LabelledImages
+from clipmill.sources.lanes import LaneSource
 from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Chain, Record, Source
+from clipmill.sources.shard_set import dry_run
 from clipmill.storage.urls import is_url
 from clipmill.terminal import log
 
@@ -44,7 +46,10 @@ def _try_training_data(plan: RunPlan) -> None:
     for name, part in zip((plan.config.train_data or "").split("::", len(parts) - 1), parts, strict=True):
         stream = next((each for each in plan.data.streams if each is part), None)
         first = stream.shards[0] if stream else name
-        if (plan.data.is_remote or plan.data.streams) and (is_url(first) or first.startswith(PIPE)):
+        if isinstance(stream, LaneSource) and stream.found.is_remote:
+            with dry_run():  # only the records that opening it has seen, which lack any large picture
+                _try_samples(name, (record for record in stream.records_in(first) if record.image), use)
+        elif (plan.data.is_remote or plan.data.streams) and (is_url(first) or first.startswith(PIPE)):
             log.info(f"note: a dry run reads no sample of {name}, since that can take a whole shard.")
         else:  # a stream's own `read` would fill a buffer for shuffling
             _try_samples(name, stream.records_in(first) if stream else _some_records(part), use)
