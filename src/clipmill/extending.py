@@ -4,9 +4,10 @@ from clipmill.contracts import Augmenting, Batch, Objective, Outputs, Transform
 from clipmill.errors import DamagedSampleError
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.captioning.parts import Decoder, DecoderSizes, State, Tokenizer
+from clipmill.models.footprint import Footprint
 from clipmill.options.base import Options
 from clipmill.recipes.lookup import builtin_recipes
-from clipmill.recipes.recipe import Evaluation, Method, Recipe
+from clipmill.recipes.recipe import Demo, Evaluation, Method, OwnModel, Recipe
 from clipmill.sources.imported import Dataset
 from clipmill.sources.records import Record
 
@@ -21,11 +22,14 @@ __all__ = [
     "Dataset",
     "Decoder",
     "DecoderSizes",
+    "Demo",
     "Evaluation",
+    "Footprint",
     "Method",
     "Objective",
     "Options",
     "Outputs",
+    "OwnModel",
     "Recipe",
     "Record",
     "State",

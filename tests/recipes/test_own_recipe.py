@@ -71,6 +71,8 @@ def test_its_options_behave_like_built_in_ones(recipe):
     assert printed_options(*words)["margin"] == 0.2
     assert printed_options(*words, "--symmetric")["symmetric"] is True
     assert printed_options(*words, "--head_sizes", 3, 4)["head_sizes"] == [3, 4]
+    printed = printed_options("--recipe", recipe, "--power", 2, "--weights", "a=0.5")
+    assert (printed["power"], printed["weights"], printed["margin"]) == (2, {"a": 0.5}, 0.2)
     assert run_name(*words, "--margin", 0.2) == run_name(*words)
     assert run_name(*words, "--margin", 0.3) != run_name(*words)
     assert clipmill.TrainConfig(recipe=recipe, margin=0.3).margin == 0.3
@@ -80,7 +82,8 @@ def test_its_options_may_be_required_and_take_over_other_names(recipe, cli):
     words = "--recipe", recipe.replace("RECIPE", "DEMANDING"), "--train-data", "data"
     assert "--margin: Field required" in cli("train", *words, "--print-config", fails=2)
     printed = printed_options(*words, "--margin", 1, "--temperature", 2)
-    assert (printed["temperature"], printed["lr"]) == (2, 0.25)
+    assert (printed["temperature"], printed["lr"], printed["max_steps"]) == (2, 0.25, 3)
+    assert printed_options(*words, "--margin", 1, "--epochs", 5)["max_steps"] is None
 
 
 def test_mistakes_in_its_options_are_explained(runs, recipe, cli):
@@ -88,6 +91,8 @@ def test_mistakes_in_its_options_are_explained(runs, recipe, cli):
     assert "--margin: '-1' is wrong" in cli(*runs.words(recipe=recipe, margin=-1), fails=2)
     assert "--margin is not an option" in cli(*runs.words(margin=1), fails=2)
     assert "--dry-run is taken" in cli("train", "--recipe", recipe.replace("RECIPE", "CLASHING"), "--help", fails=2)
+    assert "--alpha is taken" in cli(*runs.words(recipe=recipe.replace("RECIPE", "FOCAL")), fails=2)
+    assert "--lr" in flags_in_help("train", "--recipe", "nosuch")
     with pytest.raises(clipmill.InputError, match=r"margn is not an option\. Did you mean margin"):
         runs.train(recipe=recipe, margn=1)
     with pytest.raises(ValueError, match="margin is not an option"):
@@ -100,3 +105,12 @@ def test_a_changed_option_is_noticed_on_resuming(runs, recipe, logged):
         runs.train(recipe=recipe, head_sizes=[3])
     runs.train(recipe=recipe, margin=0.4, stop_after_step=2)
     assert "--margin was 0.2, and is now 0.4" in "\n".join(logged)
+
+
+def test_a_frozen_copy_that_follows_the_head_resumes_exactly(runs, recipe, logged):
+    runs.options |= {"recipe": recipe.replace("RECIPE", "MOMENTUM"), "max_steps": 4, "no_symmetric": True}
+    runs.train("unbroken")
+    runs.train(stop_after_step=2)
+    runs.train()
+    runs.assert_same_bits("run", "unbroken")
+    assert sum("joint_loss uses a parameter directly" in line for line in logged) == 3

@@ -10,9 +10,10 @@ from clipmill.checkpoint.download import LocalCopy
 from clipmill.checkpoint.sharded import Moments, read_moments
 from clipmill.contracts import RECIPE_PREFIX, Json, MovingAverage, TrainState
 from clipmill.distributed import World
-from clipmill.errors import InputError
+from clipmill.errors import InputError, listing
 from clipmill.options.base import RawOptions
 from clipmill.storage.urls import Place
+from clipmill.terminal import log
 from clipmill.towers.lora import merge_adapters, stock_name
 
 FORMAT_VERSION = 1
@@ -82,6 +83,8 @@ class Checkpoint:
     @torch.no_grad()
     def _restore_recipe_weights(self, live: dict[str, Tensor]) -> None:
         """Any that the checkpoint lacks keep their initial values."""
+        if new := [name for name in live if name.removeprefix(RECIPE_PREFIX) not in self.recipe_weights()]:
+            log.warning(f"{self.path} lacks these weights of the recipe, which start anew:{listing(new)}")
         for name, stored in self.recipe_weights().items():
             tensor = live.get(RECIPE_PREFIX + name)
             if tensor is None or tensor.shape != stored.shape:

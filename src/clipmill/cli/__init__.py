@@ -81,8 +81,11 @@ def parse_command(command: str, words: list[str]) -> argparse.Namespace:
     parser = build_parser(command)
     end = words.index("--") if "--" in words else len(words)
     own = [re.sub(r"^--\w[\w-]*(?==|$)", lambda flag: flag.group().replace("_", "-"), word) for word in words[:end]]
-    if command in ("train", "demo") and (_HELP_FLAGS & set(own) or _unknown_flags(own, parser)):
-        _module_of("train").add_flags_of_recipe(parser, [word for word in own if word not in _HELP_FLAGS])
+    asks_for_help = not _HELP_FLAGS.isdisjoint(own)
+    if command in ("train", "demo") and (asks_for_help or _unknown_flags(own, parser)):
+        _module_of("train").add_flags_of_recipe(
+            parser, [word for word in own if word not in _HELP_FLAGS], asks_for_help
+        )
     if unknown := _unknown_flags(own, parser):
         _refuse_flag(unknown[0], parser, command)
     return parser.parse_args(own + words[end:])

@@ -3,6 +3,7 @@ import json
 import os
 
 from clipmill.config.flags import add_train_flags, preselect, show_recipe_flags, typed_options
+from clipmill.config.imported_options import check_names, with_imported_options
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
 from clipmill.config.scales import with_scale
@@ -30,31 +31,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
 
 
-def add_flags_of_recipe(parser: argparse.ArgumentParser, words: list[str]) -> None:
+def add_flags_of_recipe(parser: argparse.ArgumentParser, words: list[str], asks_for_help: bool) -> None:
     """For the recipe that these words choose, if they do. One from outside is imported for that."""
     known = parser.parse_known_args(words)[0]
     typed = typed_options(known)
     if not getattr(known, "config", None) and not typed.keys() & {"recipe", "method_type", "scale"}:
         return
-    with muted(log):  # the notes on the flags come when they are parsed in earnest
-        config = config_of(known)
+    try:
+        with muted(log):  # the notes on the flags come when they are parsed in earnest
+            config = config_of(known)
+    except InputError:
+        if asks_for_help:
+            return  # the common help is what a mistake calls for
+        raise
     family = recipe_family(config)
     show_recipe_flags(parser, family, RECIPE_OPTIONS[family])
-    if (own := _imported_options(config)) and own not in RECIPE_OPTIONS.values():
+    if own := _imported_options(config):
+        check_names(config.recipe, own)
         show_recipe_flags(parser, config.recipe, own)
         if "method_type" not in typed:
             preselect(parser, "recipe", config.recipe)  # even if only a preset names it
 
 
 def resolve_options(config: TrainConfig) -> TrainConfig:
-    """A recipe that cannot be imported here is no fault yet, unless options depend on it."""
-    try:
-        own = _imported_options(config)
-    except InputError:
-        if config.model_extra:
-            raise
-        own = None
-    return resolve(config, own)
+    return resolve(config, _options_if_importable(config))
 
 
 def config_of(arguments: argparse.Namespace) -> TrainConfig:
@@ -68,7 +68,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--world-size takes a positive number and goes with --dry-run. torchrun starts real ranks.")
     if arguments.print_config:
         # A derived name stays out, or every variation of the printed file would continue one run.
-        shown = resolve_options(config).model_copy(update={"name": config.name}) if config.train_data else config
+        if config.train_data:
+            shown = resolve_options(config).model_copy(update={"name": config.name})
+        else:
+            shown = with_imported_options(config, _options_if_importable(config))
         output = shown.model_dump_json() if arguments.json else to_yaml(shown, with_launch_options=True).rstrip()
     elif arguments.dry_run:
         world_size = arguments.world_size or int(os.environ.get("WORLD_SIZE", 1))
@@ -81,13 +84,24 @@ def run(arguments: argparse.Namespace) -> None:
         print(output)
 
 
+def _options_if_importable(config: TrainConfig) -> type[Options] | None:
+    """A recipe that cannot be imported here is no fault yet, unless options depend on it."""
+    try:
+        return _imported_options(config)
+    except InputError:
+        if config.model_extra:
+            raise
+        return None
+
+
 def _imported_options(config: TrainConfig) -> type[Options] | None:
     if not is_import_path(config.recipe):
         return None
 
     from clipmill.recipes.lookup import find_recipe
 
-    return find_recipe(config).options
+    options = find_recipe(config).options
+    return None if options in RECIPE_OPTIONS.values() else options
 
 
 def _plan(config: TrainConfig, world_size: int, *, as_json: bool) -> str:

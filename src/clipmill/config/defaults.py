@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 
-from clipmill.config.layers import refuse_unknown
+from clipmill.config.imported_options import with_imported_options
+from clipmill.config.layers import ALTERNATIVES
 from clipmill.config.model_folders import model_in_folder
 from clipmill.config.train_config import RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
-from clipmill.options.base import Defaults, Options, changed_among, flag_of, require_together, validated
+from clipmill.options.base import Defaults, Options, changed_among, flag_of, require_together
 from clipmill.options.common import CommonOptions
 from clipmill.options.derived import is_pretrained, recipe_family
 from clipmill.options.import_paths import DATASET, is_import_path
@@ -17,7 +18,7 @@ def with_job_defaults(config: TrainConfig, imported: type[Options] | None) -> Tr
     _check_parameters(config)
     recipe, family = config.recipe, recipe_family(config)
     _refuse_options_of_others(config, family, imported.model_fields if imported else ())
-    config = _with_imported_options(config, imported).model_copy(update={"recipe": family})
+    config = with_imported_options(config, imported).model_copy(update={"recipe": family})
     group = RECIPE_OPTIONS[family]
     config = config.model_copy(update=group.model_changes(config))
     config = config.model_copy(update=model_in_folder(config))
@@ -25,23 +26,18 @@ def with_job_defaults(config: TrainConfig, imported: type[Options] | None) -> Tr
     if config.fast:
         defaults["opt"] = "muon"
     if imported:
-        defaults |= imported.recipe_defaults(config)
-    if "warmup" in config.model_fields_set:
-        defaults.pop("warmup_ratio", None)
-    left_open = {name: value for name, value in defaults.items() if name not in config.model_fields_set}
+        own = imported.recipe_defaults(config)
+        defaults = _without(defaults, own) | own
+    left_open = _without(defaults, config.model_fields_set)
     config = config.model_copy(update=left_open | {"recipe": recipe})
     _check_what_trains(config)
     return config
 
 
-def _with_imported_options(config: TrainConfig, group: type[Options] | None) -> TrainConfig:
-    """Checked, converted to their types, and with their defaults."""
-    fields = group.model_fields if group else {}
-    refuse_unknown(config.model_extra or {}, [*fields, *TrainConfig.model_fields], {})
-    if group is None:
-        return config
-    given = config.model_dump(include=config.model_fields_set & fields.keys())
-    return config.model_copy(update=dict(validated(group, given, {})))
+def _without(defaults: Defaults, given: Collection[str]) -> Defaults:
+    """Nor those that say what a given one says, in another unit."""
+    replaced = {*given, *(name for names in ALTERNATIVES if not names.isdisjoint(given) for name in names)}
+    return {name: value for name, value in defaults.items() if name not in replaced}
 
 
 def _refuse_options_of_others(config: TrainConfig, family: str, imported: Collection[str]) -> None:

@@ -1,16 +1,15 @@
 """Command-line flags, generated from the options. Only what was typed ends up in the namespace."""
 
 import argparse
-from types import UnionType
-from typing import Annotated, Literal, Union, get_args, get_origin
+from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from clipmill.config.train_config import TrainConfig
-from clipmill.errors import InputError
 from clipmill.options import open_clip_compat
 from clipmill.options.base import Options, RawOptions, flag_of
 from clipmill.options.common import DEFINING_GROUPS, OTHER_GROUPS, Augmentation, CommonOptions
+from clipmill.options.values import bare_type
 
 _PREFIX = "option:"
 _Section = argparse._ActionsContainer  # a parser, or a group of its arguments
@@ -33,8 +32,6 @@ def add_train_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) ->
 def show_recipe_flags(parser: argparse.ArgumentParser, recipe: str, group: type[Options]) -> None:
     section = parser.add_argument_group(f"Options of --recipe {recipe}", conflict_handler="resolve")
     for name in group.own_options() if issubclass(group, CommonOptions) else group.model_fields:
-        if flag_of(name) in parser._option_string_actions and name not in TrainConfig.model_fields:
-            raise InputError(f"--recipe {recipe} has an option {name}, but {flag_of(name)} is taken. Rename it.")
         _add_flag(section, name, group.model_fields[name], hidden=False)
 
 
@@ -59,7 +56,7 @@ def _add_hidden(section: _Section, flag_name: str, name: str, action: str = "sto
 
 
 def _add_flag(section: _Section, name: str, field: FieldInfo, hidden: bool) -> None:
-    kind = _bare_type(field.annotation)
+    kind = bare_type(field.annotation)
     description = field.description or ""
     settings: RawOptions
     if kind is bool:
@@ -70,20 +67,13 @@ def _add_flag(section: _Section, name: str, field: FieldInfo, hidden: bool) -> N
     elif kind is Augmentation or get_origin(kind) is dict:
         settings = {"nargs": "*", "action": "extend", "metavar": "KEY=VALUE"}
     elif get_origin(kind) in (tuple, list):
-        settings = {"nargs": "+", "action": "extend", "metavar": _metavar(_bare_type(get_args(kind)[0]))}
+        settings = {"nargs": "+", "action": "extend", "metavar": _metavar(bare_type(get_args(kind)[0]))}
     else:
         settings = {"metavar": "R" if name in ("recipe", "recipe_like") else _metavar(kind)}
         if not field.is_required() and field.default not in (None, ""):
             description += f" (default: {field.default})"
     shown = argparse.SUPPRESS if hidden else description.strip().replace("%", "%%")
     section.add_argument(flag_of(name), dest=_PREFIX + name, default=argparse.SUPPRESS, help=shown, **settings)
-
-
-def _bare_type(annotation: object) -> object:
-    """Strip `| None` and `Annotated`."""
-    while get_origin(annotation) in (Annotated, Union, UnionType):
-        annotation = get_args(annotation)[0]
-    return annotation
 
 
 def _metavar(kind: object) -> str:

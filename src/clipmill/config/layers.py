@@ -12,7 +12,7 @@ from clipmill.options.import_paths import is_import_path
 from clipmill.terminal import log
 
 # Options that say one thing in different units: a layer that gives one overrides all of them below it.
-_ALTERNATIVES = (
+ALTERNATIVES = (
     {"epochs", "max_steps", "total_samples"},
     {"epochs_cooldown", "cooldown_steps"},
     {"warmup", "warmup_ratio"},
@@ -26,7 +26,7 @@ def merge_layers(*layers: tuple[str, RawOptions]) -> TrainConfig:
     for origin, options in layers:
         layer = _recognise_all(options, origin)
         replaced = {name for group in RECIPE_OPTIONS.values() for name in group.superseded(layer, values)}
-        for alternatives in _ALTERNATIVES:
+        for alternatives in ALTERNATIVES:
             if any(layer.get(name) is not None for name in alternatives):
                 replaced |= alternatives
         if layer.get("epochs") and (layer.get("max_steps") or layer.get("total_samples")):
@@ -45,6 +45,13 @@ def refuse_unknown(names: Iterable[str], known: Collection[str], origins: Mappin
             raise InputError(f"{name}{within(origins.get(name))} is not an option.{did_you_mean(name, known)}")
 
 
+def switch_value(name: str, value: object, origin: str) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise InputError(f"{flag_of(name)}{within(origin)} must be true or false.") from None
+
+
 def _recognise_all(options: RawOptions, origin: str) -> dict[str, object]:
     layer = dict(filter(None, (_recognise(key, value, origin) for key, value in options.items())))
     for alias, name in open_clip_compat.ALIASES.items():
@@ -61,10 +68,7 @@ def _recognise(key: object, value: object, origin: str) -> tuple[str, object] | 
     name = str(key).strip().lstrip("-").replace("-", "_")
     negated = TrainConfig.model_fields.get(name.removeprefix("no_"))
     if name not in TrainConfig.model_fields and negated and negated.annotation in (bool, bool | None):
-        try:
-            return name.removeprefix("no_"), not TypeAdapter(bool).validate_python(value)
-        except ValidationError:
-            raise InputError(f"{flag_of(name)}{within(origin)} must be true or false.") from None
+        return name.removeprefix("no_"), not switch_value(name, value, origin)
     if note := open_clip_compat.note_for_needless(name, value):
         log.info(f"note: {note}")
         return None

@@ -65,9 +65,9 @@ class ModelOptions(Options):
     """Model"""
 
     model: ModelName = option("RN50", "An open_clip name, local-dir:DIR, hf-hub:REPO, or hf:NAME for transformers")
-    vision_model: EncoderName | None = option(None, "A transformers image encoder to use in place of --model")
+    vision_model: EncoderName | None = option(None, "An image encoder of transformers or timm, in place of --model")
     text_model: EncoderName | None = option(None, "A transformers text encoder to join with --vision-model")
-    tokenizer: EncoderName | None = option(None, "A tokenizer to use in place of a transformers model's own")
+    tokenizer: EncoderName | None = option(None, "Another tokenizer: a name, or for a decoder `words` or file.py:NAME")
     projection_dim: PositiveCount | None = option(None, "Embedding width of two joined encoders (default: 512)")
     pretrained: TagOrFile | None = option(None, "An open_clip tag or a file of weights to start from")
     pretrained_image: bool = option(False, "Start a timm image tower from its ImageNet weights")

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, get_args
+from types import UnionType
+from typing import Annotated, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic.fields import FieldInfo
@@ -25,6 +26,13 @@ def absolute_marker(field: FieldInfo) -> Absolute | None:
     """Of the field's type, or of a member of its union."""
     marks = [*field.metadata, *(mark for member in get_args(field.annotation) for mark in get_args(member))]
     return next((mark for mark in marks if isinstance(mark, Absolute)), None)
+
+
+def bare_type(annotation: object) -> object:
+    """Strip `| None` and `Annotated`."""
+    while get_origin(annotation) in (Annotated, Union, UnionType):
+        annotation = get_args(annotation)[0]
+    return annotation
 
 
 def _whole_number(value: object) -> object:
@@ -49,12 +57,12 @@ def _joined_sources(value: object) -> object:
     return _path_as_text(value)
 
 
-def _as_sequence(value: object) -> Sequence[object]:
+def as_sequence(value: object) -> Sequence[object]:
     return value if isinstance(value, list | tuple) else [value]
 
 
 def _comma_separated(value: object) -> object:
-    parts = (part.strip() for item in _as_sequence(value) for part in str(item).split(","))
+    parts = (part.strip() for item in as_sequence(value) for part in str(item).split(","))
     return [part for part in parts if part not in ("", "none")]
 
 
@@ -65,9 +73,9 @@ def _literal(text: str) -> object:
         return text
 
 
-def _as_mapping(value: object) -> object:
+def as_mapping(value: object) -> object:
     if isinstance(value, str | list | tuple):
-        words = [word if isinstance(word, str) else "" for word in _as_sequence(value) if word]
+        words = [word if isinstance(word, str) else "" for word in as_sequence(value) if word]
         if not all("=" in word for word in words):
             raise ValueError("give KEY=VALUE pairs, quoting any that hold spaces: 'scale=(0.4, 1.0)'")
         value = dict(word.split("=", 1) for word in words)
@@ -76,7 +84,7 @@ def _as_mapping(value: object) -> object:
 
 def _key_value_pairs(value: object) -> object:
     """Read open_clip's `scale=(0.4,1) use_timm=True`, as words or as a mapping."""
-    pairs = _as_mapping(value)
+    pairs = as_mapping(value)
     return {k: _literal(v) if isinstance(v, str) else v for k, v in pairs.items()} if isinstance(pairs, dict) else pairs
 
 
@@ -113,9 +121,9 @@ Sources = Annotated[Joined, Absolute(paths.absolute_sources)]
 TagOrFile = Annotated[Location, Absolute(paths.absolute_weights)]
 ModelName = Annotated[Location, Absolute(paths.absolute_model)]
 EncoderName = Annotated[Location, Absolute(paths.absolute_encoder)]
-Parameters = Annotated[dict[str, object], BeforeValidator(lambda value: _as_text(_as_mapping(value)))]
+Parameters = Annotated[dict[str, object], BeforeValidator(lambda value: _as_text(as_mapping(value)))]
 
-ONE_OR_MORE = BeforeValidator(_as_sequence)
+ONE_OR_MORE = BeforeValidator(as_sequence)
 COMMA_SEPARATED = BeforeValidator(_comma_separated)
 KEY_VALUE_PAIRS = BeforeValidator(_key_value_pairs)
 Texts = Annotated[tuple[str, ...], ONE_OR_MORE]

@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from clipmill.config.train_config import RECIPE_OPTIONS
 from clipmill.distributed import World, join_world
 from clipmill.engine.precision import compute_dtype, cuda_kernels
 from clipmill.errors import ClipmillError, InputError, did_you_mean, listing
@@ -127,7 +128,8 @@ def _tasks_of_kind(
     kind, reason = model_kinds()[name], f"does not apply to a {name}, which is scored by a task of its own."
     if asked:
         raise InputError(f"--task {reason}")
-    others = [option for option in RECIPE_EVAL_OPTIONS if option not in kind.eval_options]
+    tolerated = {name for group in RECIPE_OPTIONS.values() for name in group.tolerated}
+    others = [option for option in RECIPE_EVAL_OPTIONS if option not in {*kind.eval_options, *tolerated}]
     refuse_changed(config, ["imagenet_val", "imagenet_v2", "template", *others], reason)
     paths = [*data_paths, config.val_data] if config.val_data else data_paths
     return [kind.task_for(task, path, config, world) for task, path in zip(tasks, paths, strict=True)]
