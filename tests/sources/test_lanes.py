@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import shutil
+import time
 from collections import Counter
 from functools import partial
 
@@ -146,6 +147,9 @@ def test_missing_and_cut_shards_are_named_before_step_one(bucket, proxy, tmp_pat
     keys, damaged = load(url, 3, allow_damaged_shards=True)
     assert set(keys) == {*range(10), *range(30, 40)}
     assert len(damaged) == 10
+    bucket.put("pool/00000003.tar", b"")
+    with pytest.raises(InputError, match=r"03.tar is empty: its 10 samples are lost"):
+        load(url + "/{00000000,00000003}.tar", 1)
 
 
 def test_a_network_fault_in_lanes_skips_nothing(bucket, proxy, pool, monkeypatch):
@@ -170,6 +174,7 @@ def test_compressed_shards_and_commands_have_the_order_of_plain_ones(pool, tmp_p
     assert sorted(load(pool, 3, stream=True, max_train_samples=30)[0]) == list(range(30))
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_with_other_ranks_and_workers_and_no_index_changes_that(runs, bucket, pool, cli, tmp_path):
     url, options = bucket.upload(pool, "pool"), {"max_steps": 20, "save_every_steps": 2}
     runs.train("unbroken", train_data=pool, stream=True, lanes=8, **options)
@@ -199,6 +204,7 @@ def test_a_run_that_the_first_release_began_keeps_its_order(runs, bucket, shards
     assert any(("read in sequence" if stream else "read in runs of 1") in line for line in logged)
 
 
+@pytest.mark.slow
 def test_indexes_and_matches_are_made_once_for_ranks_that_share_no_disk(runs, bucket, proxy, pool, tmp_path):
     url, subset = bucket.upload(pool, "pool"), save_uids(tmp_path / "subset.npy", range(0, 200, 2))
     options = {"train_data": url, "subset": subset, "max_steps": 2, "before": partial(own_cache, tmp_path)}
@@ -226,6 +232,20 @@ def test_indexed_shards_that_fit_are_downloaded_once(bucket, proxy, cli, tmp_pat
     url = bucket.upload(tmp_path / "out", "out")
     assert load(url, 12) == load(tmp_path / "out", 12)
     assert sum(size > 1 for size in tar_requests(proxy)) == 4
+
+
+def test_a_large_indexed_shard_arrives_in_the_background(bucket, proxy, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("clipmill.shards.pool._WORTH_WAITING_BYTES", 0)
+    cli("reshard", "-i", make_pool(tmp_path / "pool", 10), "-o", tmp_path / "out", "-j", 1)
+    url = bucket.upload(tmp_path / "out", "out")
+    assert load(url, 2) == load(tmp_path / "out", 2)
+    deadline = time.monotonic() + 60
+    while not list((tmp_path / "cache").rglob("*.tar")):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    proxy.requests.clear()
+    assert load(url, 2) == load(tmp_path / "out", 2)
+    assert max(tar_requests(proxy), default=0) <= 1
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -18,6 +18,7 @@ Config = TypeVar("Config", bound=CommonOptions)
 
 _LANES_OF_ONE_RANK = 16
 USUAL_BLOCK = 8192
+_LARGEST_USUAL_BLOCK = 100_000
 _USUAL_RANKS_ON_A_NODE = 8
 _SHARE_OF_THE_CACHE = 0.8
 
@@ -44,7 +45,7 @@ def with_chosen_order(config: Config, data: TrainingData, world_size: int) -> Co
     lanes = config.lanes or usual_lanes(world_size)
     on_a_node = -(-min(lanes, resolved(config.global_batch_size)) // _nodes(world_size))
     room = _SHARE_OF_THE_CACHE * NodeCache(config.shard_cache, config.shard_cache_gb).max_bytes
-    block = config.shuffle_block or max(USUAL_BLOCK, *(_mean_count(source) for source in in_lanes))
+    block = config.shuffle_block or min(_LARGEST_USUAL_BLOCK, max(USUAL_BLOCK, *map(_mean_count, in_lanes)))
     while not config.shuffle_block and _held_bytes(in_lanes, on_a_node, block) > room:
         if block // 2 < min(FIRST_BLOCK, *map(_mean_count, in_lanes)):
             break
@@ -95,7 +96,7 @@ def _mean_count(source: LaneSource) -> int:
 def _held_bytes(sources: Sequence[LaneSource], lanes: int, block: int) -> float:
     """Each lane has a block in use and the next one coming, and neither end is at the end of a shard."""
     total = 0.0
-    for source in (each for each in sources if each.found.is_remote):
+    for source in (each for each in sources if each.found.is_copied):
         sizes = source.found.shards.files["size"][np.diff(source.first_numbers) > 0].clip(min=0)
         total += min(sizes.sum(), lanes * (2 * block / _mean_count(source) + 1) * sizes.mean())
     return total

@@ -20,6 +20,7 @@ from clipmill.sources.lanes import LaneSource
 from clipmill.sources.mixture import open_parts
 from clipmill.sources.records import Chain, Source, Team
 from clipmill.sources.stream import Stream
+from clipmill.terminal import log
 
 _LONGEST_RUN = 32
 _FEWEST_RUNS_IN_A_BATCH = 128
@@ -109,6 +110,8 @@ def open_training_data(config: ReadOptions, team: Team, open_part: PartOpener | 
     factors = upsampling_factors(config)
     factors = factors if factors and len(set(factors)) > 1 else None
     in_lanes = {number: source for number, source in enumerate(parts.sources) if isinstance(source, LaneSource)}
+    if config.read_run and not config.lanes and len(in_lanes) == len(sizes):
+        log.info("note: --read-run has no effect in the lane order. Pass --data-order indexed to read by position.")
     return TrainingData(
         Chain(parts.sources),
         sizes,

@@ -102,14 +102,14 @@ class Pool:
         name = f"{name_for(path, status.size, status.modified_ns)}.tar"
         if (copy := cache.open(name)) or (name in self._asked_for and not cache.is_coming(name)):
             return copy
-        fetch = partial(cache.fetch, name, status.size, partial(Url(path).service.chunks, path, like=status))
+        chunks = partial(Url(path).service.chunks, path, like=status)
         is_new = name not in self._asked_for
         self._asked_for.add(name)
         if status.size <= _WORTH_WAITING_BYTES:
             with suppress(NoRoomError):
-                return fetch()
+                return cache.fetch(name, status.size, chunks)
         elif is_new:
-            in_background(lambda: None if cache.is_coming(name) else fetch().close())
+            in_background(partial(cache.fill, name, status.size, chunks))
         return None
 
     def _threads(self, tasks: int) -> int:

@@ -77,7 +77,6 @@ class WholeShards:
             self._last_wanted[shard] = self._round
         while len(self._contents) > max(_INDEXES_IN_MEMORY, len(shards)):
             self._contents.popitem(last=False)
-        self._in_use.update(new)
         return [self._contents[shard] for shard in shards]
 
     def contents(self, shard: int) -> ShardContents:
@@ -113,10 +112,11 @@ class WholeShards:
                     raise ChangedError(f"{path} has changed while it was in use. Restore it to continue this job.")
                 return read_ranges(path, ranges)
             file = self.cache.open(name)
-            if not file and shard in self._in_use and self._allows_ranges(shard) and not self.cache.is_coming(name):
+            if not file and shard in self._in_use and not self.cache.is_coming(name):
                 self._warn("shards leave it while they are still in use")
                 with contextlib.suppress(InputError):  # the server has no ranges
-                    return read_ranges(path, ranges, self._status(shard))
+                    if self._allows_ranges(shard):
+                        return read_ranges(path, ranges, self._status(shard))
             self._in_use.add(shard)
             if not (file := file or self._copy(shard)):
                 return read_ranges(path, ranges, self._status(shard))
@@ -143,9 +143,8 @@ class WholeShards:
             copy = self.cache.fetch_unless_begun(name, max(0, self._status(shard).size), partial(self._chunks, shard))
         with copy or contextlib.nullcontext():
             is_ours = copy if name else not cached_index(self.names[shard], self.index_cache, self._status(shard))
-            name = f"{self.identity(shard)}.idx"
-            if is_ours and (index := self.cache.fetch_unless_begun(name, 0, lambda: [self._scan(shard, copy)])):
-                index.close()
+            if is_ours:
+                self.cache.fill(f"{self.identity(shard)}.idx", 0, lambda: [self._scan(shard, copy)])
 
     def _scan(self, shard: int, copy: BinaryIO | None) -> bytes:
         return scan_file(copy, Status(os.fstat(copy.fileno()).st_size, 0)) if copy else scan_shard(self.names[shard])
@@ -179,7 +178,7 @@ class WholeShards:
     def _warn(self, reason: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            log.warning(f"Samples are read one by one past the cache {self.cache.folder}: {reason}. {_CURE}.")
+            log.warning(f"Data is read past the cache {self.cache.folder}, which is slow: {reason}. {_CURE}.")
 
     @contextlib.contextmanager
     def _explained(self, shard: int) -> Iterator[None]:

@@ -41,8 +41,10 @@ def share_indexes(own: Sequence[tuple[str, str]], cache: str | None, team: Team)
     def path_of(shard: str, digest: str) -> Path | None:
         return next((Path(str(i.path)) for i in private_indexes(shard, cache) if i.summary.digest == digest), None)
 
-    offered = list(itertools.chain(*team.on_all(lambda: [pair for pair in own if path_of(*pair)])))
-    lacking, mine = {pair for pair in offered if not path_of(*pair)}, set(own)
+    offers = team.on_all(lambda: [pair for pair in own if path_of(*pair)])
+    # Whoever sees both ends of a rank's share is taken to share its disk, or a large job would flood that.
+    unseen = (offer for offer in offers if offer and not (path_of(*min(offer)) and path_of(*max(offer))))
+    lacking, mine = {pair for offer in unseen for pair in offer if not path_of(*pair)}, set(own)
     wanted = sorted(set().union(*team.on_all(lambda: lacking)))
 
     def contents(pairs: list[tuple[str, str]]) -> dict[tuple[str, str], bytes]:

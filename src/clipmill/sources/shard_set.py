@@ -29,7 +29,7 @@ from clipmill.shards.counts import (
 from clipmill.shards.index import ENTRY, cache_folder, cached_index
 from clipmill.shards.layouts import Layout
 from clipmill.shards.members import NeededMembers
-from clipmill.shards.patterns import PIPE
+from clipmill.shards.patterns import PIPE, first_compressed
 from clipmill.shards.pool import StoredSample
 from clipmill.shards.tar import BLOCK
 from clipmill.shards.unpack import is_compressed
@@ -82,6 +82,11 @@ class ShardSet:
     def is_remote(self) -> bool:
         return is_url((self.files or self.names)[0]) or self.files is None
 
+    @property
+    def is_copied(self) -> bool:
+        """Into the node's cache."""
+        return self.is_remote or self.names[0].startswith(PIPE) or first_compressed(self.names[:1]) is not None
+
     @cached_property
     def fingerprint(self) -> str:
         opening = [(sample.key, sorted(sample.sizes.items())) for sample in self.first]
@@ -102,6 +107,10 @@ class ShardSet:
             counts[unknown] = np.concatenate(team.on_all(lambda: self._read_counts(own, readers)))
         if (counts == UNKNOWN).any():
             counts = self._counted(counts, team)
+        if empty := np.flatnonzero((self.shards.files["size"] == 0) & (counts > 0)).tolist():
+            faults = {place: f"is empty: its {counts[place]:,} samples are lost" for place in empty}
+            team.on_main(partial(_report, self.names, faults, self.options.allow_damaged_shards))
+            counts[empty] = 0
         return counts
 
     def first_records(self) -> list[Record]:

@@ -80,6 +80,11 @@ class NodeCache:
         with self._locks().held(_byte_of(name), wait=False) as is_ours:
             return (self.open(name) or self._write(name, size, chunks)) if is_ours else None
 
+    def fill(self, name: str, size: int, chunks: Chunks) -> None:
+        """For a later reader."""
+        if file := self.fetch_unless_begun(name, size, chunks):
+            file.close()
+
     def _write(self, name: str, size: int, chunks: Chunks) -> BinaryIO:
         part, written = self.folder / f"{name}{_PART}", 0
         with contextlib.ExitStack() as undo:

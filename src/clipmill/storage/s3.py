@@ -6,16 +6,20 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import boto3
 import botocore.exceptions as faults
+import botocore.session
 import urllib3
 from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.parsers import ResponseParserError
+from botocore.utils import parse_timestamp
 from s3transfer.futures import TransferFuture
 from s3transfer.manager import TransferConfig, TransferManager
 
@@ -69,7 +73,9 @@ class S3(Service):
             signature_version=UNSIGNED if anonymous else None,
         )
         try:
-            self.client = boto3.Session().client("s3", config=settings)
+            session = botocore.session.get_session()
+            session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
+            self.client = boto3.Session(botocore_session=session).client("s3", config=settings)
         except (faults.BotoCoreError, ValueError) as error:
             raise InputError(f"The AWS settings are wrong: {first_line(error)}") from None
 
@@ -231,6 +237,13 @@ class _QueueWriter(io.RawIOBase):
         if self._pending and not self._transfer.done():
             self._chunks.put(bytes(self._pending))
         self._pending.clear()
+
+
+def _parse_time(text: str) -> datetime:
+    """botocore's own parser takes most of the time of a listing."""
+    with suppress(ValueError, AttributeError):
+        return parsedate_to_datetime(text) if text.endswith("GMT") else datetime.fromisoformat(text)
+    return parse_timestamp(text)
 
 
 def _status(answer: _Answer, size: int) -> Status:
