@@ -57,6 +57,7 @@ NEGLIGIBLE = f"local-dir:{Path(__file__).parent / 'negligible'}"
 RANKS = 2
 BATCH_SIZE = 200
 LATENCY_SECONDS = 0.03
+FIRST_LOOK_BYTES = 1 << 16  # each launch reads this much of one shard
 SERVER_SETTINGS = {
     "AWS_ACCESS_KEY_ID": "bench",
     "AWS_SECRET_ACCESS_KEY": "throw-away",
@@ -240,10 +241,10 @@ class Bench:
                     shares = ranks.map(keys_of_a_pass, environments, [options] * RANKS, [number] * RANKS)
                     is_exact = sorted(itertools.chain(*shares)) == list(expected)
                 requests = list(self.server.requests)
-                for_tars = sum(path.endswith(".tar") for _, path, _, _ in requests)
+                downloads = sum(path.endswith(".tar") and size > FIRST_LOOK_BYTES for _, path, _, size in requests)
                 print(
                     f"{label}, pass {number + 1}: {sum(size for *_, size in requests) / pool.tar_bytes:.3f} times the "
-                    f"pool; {len(requests) / pool.shards:.3f} requests a shard, {for_tars:,} in all for tars; largest "
+                    f"pool; {len(requests) / pool.shards:.3f} requests a shard, {downloads:,} downloads of shards; largest "
                     f"cache {max(sizes) / pool.tar_bytes:.1%} of the pool; each sample once: {is_exact}",
                     flush=True,
                 )
