@@ -294,7 +294,7 @@ def shuffle() -> None:
 
 def fashion_accuracy(folder: Path, orders: list[str], steps: int, seeds: list[int]) -> None:
     task = accuracy.fashion(folder / "fashion")
-    with ProcessPoolExecutor(2, multiprocessing.get_context("forkserver")) as processes:
+    with ProcessPoolExecutor(min(3, len(seeds)), multiprocessing.get_context("forkserver")) as processes:
         runs = {
             order: [processes.submit(accuracy.measure, task, steps, s, [f"--data-order={order}"], None) for s in seeds]
             for order in orders
@@ -311,12 +311,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--start", action="store_true", help="the time and the bytes to step 1, with all shards and with a tenth")
     add("--rate", action="store_true", help="samples a second with 30 ms of latency, against disk and open_clip")
     add("--shuffle", action="store_true", help="shards in a batch, against WebDataset")
-    add("--accuracy", action="store_true", help="Fashion-MNIST in each order")
+    add("--accuracy", action="store_true", help="top-1 on Fashion-MNIST, over several seeds")
     add("--shards", type=int, default=2000, help="of the pool for --counts and --start")
     add("--shard-size", type=int, default=200, help="samples in each of those")
     add("--copies", type=int, default=8, help="for --rate: the pool has this many copies of the benchmark's shards")
-    add("--lines", type=int, default=12, help="for --rate: how many stretches of 1,024 samples are timed")
-    add("--orders", nargs="+", choices=("indexed", "lanes"), default=["indexed", "lanes"], help="for --accuracy")
+    add("--lines", type=int, default=8, help="for --rate: how many stretches of 1,024 samples are timed")
+    add("--orders", nargs="+", choices=("indexed", "lanes"), default=["lanes"], help="for --accuracy")
     add("--steps", type=int, default=234, help="for --accuracy; the default is one pass")
     add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for --accuracy")
     add("--folder", type=Path, default=Path(".bench"), help="holds the data, and the peer's packages")
