@@ -93,6 +93,16 @@ def test_two_passes_download_each_shard_once(bucket, proxy, pool, tmp_path, kept
     assert ranks[0] == load(pool, 2 * steps, range(5), subset=subset, stream=True)[0]
 
 
+@BOTH_SERVERS
+def test_stats_files_cost_one_request_each_and_survive_faults(bucket, proxy, pool, server):
+    url = bucket.upload(pool, "my pool+é")
+    config = TrainConfig(train_data=url)
+    assert len(open_training_data(config, Alone()).source) == 200
+    assert sum(path.endswith("_stats.json") for _, path, *_ in proxy.requests) == 20 + 1
+    proxy.cut = proxy.throttle = 0.2
+    assert len(open_training_data(config, Alone()).source) == 200
+
+
 def test_a_cache_that_is_too_small_changes_no_sample(bucket, proxy, pool, tmp_path, logged):
     url, size = bucket.upload(pool, "pool"), (pool / "00000000.tar").stat().st_size
     expected = load(pool, 6, stream=True, shuffle_block=20)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import threading
 from contextlib import contextmanager
 from urllib.parse import quote
 
@@ -11,7 +10,7 @@ from werkzeug.serving import make_server
 from werkzeug.utils import redirect
 from werkzeug.wrappers import Request, Response
 
-from tests.support.proxy import serve_folder
+from tests.support.proxy import running, serve_folder
 
 REPOSITORY, TOKEN = "owner/pool", "hf_dummy"
 
@@ -44,11 +43,5 @@ def serve_data_set(folder):
             return redirect(f"{files}/{quote(parts[4])}")
         return Response(json.dumps(list(map(describe, path.iterdir()))), content_type="application/json")
 
-    with serve_folder(folder) as files:
-        server = make_server("127.0.0.1", 0, hub, threaded=True)
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
-            server.server_close()
+    with serve_folder(folder) as files, running(make_server("127.0.0.1", 0, hub, threaded=True)) as endpoint:
+        yield endpoint

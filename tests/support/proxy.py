@@ -88,6 +88,12 @@ def serve_folder(folder, ranges=True):
     server = (
         make_server("127.0.0.1", 0, files, threaded=True) if ranges else ThreadingHTTPServer(("127.0.0.1", 0), plain)
     )
+    with running(server) as endpoint:
+        yield endpoint
+
+
+@contextmanager
+def running(server):
     threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.server_port}"

@@ -15,7 +15,7 @@ from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.index import ENTRY
 from clipmill.shards.patterns import PIPE
 from clipmill.shards.validation import read_counts, size_tables
-from clipmill.storage.files import read_ranges
+from clipmill.storage.files import read_ranges, read_small
 from clipmill.storage.urls import is_url, place_of
 from clipmill.terminal import log
 
@@ -51,7 +51,7 @@ def listed_counts(files: Sequence[str], sizes: NDArray[np.int64]) -> NDArray[np.
 
 def count_in_stats(file: str) -> int | None:
     name = _beside(file, "_stats.json")
-    return read_counts(place_of(name)).get("successes") if name else None
+    return read_counts(place_of(name), read_small).get("successes") if name else None
 
 
 def count_in_parquet(file: str) -> int | None:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from clipmill.errors import InputError, Problem, listing
@@ -137,9 +137,9 @@ def _stats_files(shards: Sequence[str]) -> dict[str, int]:
     return {shard: stats["successes"] for shard, stats in found if "successes" in stats}
 
 
-def read_counts(path: Place) -> dict[str, int]:
+def read_counts(path: Place, read: Callable[[Place], bytes] = lambda path: path.read_bytes()) -> dict[str, int]:
     try:
-        table = json.loads(decode_text(path.read_bytes()))
+        table = json.loads(decode_text(read(path)))
         return {name: int(count) for name, count in table.items() if str(count).isdecimal()}
     except FileNotFoundError:
         return {}

@@ -76,6 +76,11 @@ def read_ranges(name: str | Place, ranges: Iterable[tuple[int, int]], like: Stat
     return list(parts)
 
 
+def read_small(name: str | Place) -> bytes:
+    """One of many small files."""
+    return Url(str(name)).service.read_small(str(name)) if is_url(name) else Path(str(name)).read_bytes()
+
+
 def open_stream(name: str | Place, like: Status | None = None) -> io.BufferedReader:
     """To read from start to end, which takes one request."""
     if is_url(name):

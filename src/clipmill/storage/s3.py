@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
-from functools import partial
+from functools import cache, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
@@ -25,6 +25,7 @@ from s3transfer.manager import TransferConfig, TransferManager
 
 from clipmill.errors import ClipmillError, InputError, first_line
 from clipmill.storage.readers import ChunkReader
+from clipmill.storage.s3_small import SmallObjects
 from clipmill.storage.service import (
     CHUNK_BYTES,
     REQUESTS_IN_FLIGHT,
@@ -78,6 +79,13 @@ class S3(Service):
             self.client = boto3.Session(botocore_session=session).client("s3", config=settings)
         except (faults.BotoCoreError, ValueError) as error:
             raise InputError(f"The AWS settings are wrong: {first_line(error)}") from None
+        self._small_objects = cache(partial(SmallObjects, session, self.client, anonymous=anonymous))
+
+    def read_small(self, url: str) -> bytes:
+        bucket, key = split_address(url)
+        with _explained(url):
+            data = self._small_objects(bucket).read(key) if self.has_answered else None
+        return super().read_small(url) if data is None else data
 
     def call(self, operation: str, url: str, **arguments: object) -> _Answer:
         bucket, key = split_address(url)

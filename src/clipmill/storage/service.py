@@ -102,6 +102,10 @@ class Service:
             except TransientError as error:
                 backoff.wait(error)
 
+    def read_small(self, url: str) -> bytes:
+        """One of many small objects, for which a service may have a cheaper way."""
+        return b"".join(self.chunks(url))
+
     def retry(self, url: str, action: Callable[[], T]) -> T:
         backoff = _Backoff(self, url)
         while True:
