@@ -222,8 +222,7 @@ def test_indexes_and_matches_are_made_once_for_ranks_that_share_no_disk(runs, bu
     assert sum(path.endswith(".parquet") for _, path, *_ in proxy.requests) <= 21
     proxy.requests.clear()
     runs.finish("indexed", ranks=2, data_order="indexed", **options)
-    size = sum(path.stat().st_size for path in pool.glob("*.tar"))
-    assert size < sum(tar_requests(proxy)) < size * (1 + (24 + 64) / 200)  # the steps' samples, and the gallery's
+    assert tar_requests(proxy).count(1 << 16) == 20  # the first request of each scan
     assert len(list((tmp_path / "1").rglob("*.tar.idx"))) == 20
 
 
