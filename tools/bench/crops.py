@@ -18,6 +18,7 @@ PHOTOS = Path("/usr/share/backgrounds/mate/nature")
 SAMPLES = 4096
 # The peer needs a shard for each worker.
 SHARDS = 16
+CAPTIONS_THAT_FILL_THE_CONTEXT = 16
 
 
 def ensure_shards(folder: Path, captions_joined: int = 1) -> str:

@@ -17,14 +17,13 @@ from unittest import mock
 import boto3
 
 from tools.bench import end_to_end, in_process, loaders
-from tools.bench.crops import ensure_shards
+from tools.bench.crops import CAPTIONS_THAT_FILL_THE_CONTEXT, ensure_shards
 from tools.bench.end_to_end import Job
 from tools.bench.speed_table import ROWS, job_of
 from tools.s3_server import s3_server
 
 SIDES = ("open_clip", "clipmill")
 _LOSS_WIDTH = 512
-_CAPTIONS_THAT_FILL_THE_CONTEXT = 16
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ class Bench:
             print(f"{f'{loss} loss at 65,536, added MiB':<61}{memory:>11,.2f}   in {milliseconds:,.0f} ms", flush=True)
 
     def long_captions(self) -> None:
-        shards = ensure_shards(self.folder / "long-captions", _CAPTIONS_THAT_FILL_THE_CONTEXT)
+        shards = ensure_shards(self.folder / "long-captions", CAPTIONS_THAT_FILL_THE_CONTEXT)
         self._compare_rates("captions that fill the context", replace(self._brief, shards=shards))
 
     @property

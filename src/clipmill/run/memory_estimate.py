@@ -14,7 +14,6 @@ GIB = 1 << 30
 _LIBRARIES = GIB
 _LIVE_TILES = 4
 _LIVE_LARGEST_TENSORS = 3  # while a block runs, forwards or backwards
-_FRAGMENTATION = 1.1
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class MemoryModel:
     device_memory: int
 
     def peak(self, split: BatchSplit) -> int:
-        return int(_LIBRARIES + self._state(split) + self._batch(split) + _FRAGMENTATION * self._activations(split))
+        return int(_LIBRARIES + self._state(split) + self._batch(split) + self._activations(split))
 
     def _state(self, split: BatchSplit) -> int:
         model, config = self.footprint, self.config
