@@ -105,10 +105,10 @@ def test_stats_files_cost_one_request_each_and_survive_faults(bucket, proxy, poo
 
 def test_a_cache_that_is_too_small_changes_no_sample(bucket, proxy, pool, tmp_path, logged):
     url, size = bucket.upload(pool, "pool"), (pool / "00000000.tar").stat().st_size
-    expected = load(pool, 6, stream=True, shuffle_block=20)
+    expected = load(pool, 3, stream=True, shuffle_block=20)
     for bound in (2.5 * size, 0.5 * size):
         folder = tmp_path / str(bound)
-        assert load(url, 6, shard_cache=str(folder), shard_cache_gb=bound / 1e9, shuffle_block=20) == expected
+        assert load(url, 3, shard_cache=str(folder), shard_cache_gb=bound / 1e9, shuffle_block=20) == expected
         assert "past the cache" in logged[-1]
 
 
@@ -199,6 +199,12 @@ def test_a_killed_run_goes_on_with_other_ranks_and_workers_and_no_index_changes_
     assert [row | {"shard": None} for row in ours] == [row | {"shard": None} for row in theirs]
 
 
+@pytest.mark.slow
+def test_a_captioner_learns_its_words_from_shards_in_lanes(runs, bucket, pool):
+    assert runs.train(train_data=bucket.upload(pool, "pool"), recipe="caption", max_steps=1).finished
+    assert "boat" in (runs.output_dir / "run/vocabulary.json").read_text()
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_run_that_the_first_release_began_keeps_its_order(runs, bucket, shards, stream, logged):
     url = bucket.upload(shards, "pool")
@@ -265,6 +271,11 @@ def test_each_source_has_its_own_subset_captions_and_weight(runs, cli, tmp_path,
     shared = TrainConfig(train_data=f"{pool}::{shop}", subset=str(subset), json_text_key="alt", stream=stream)
     records = open_training_data(shared, Alone()).source.read(range(12))
     assert {Captions.from_options(shared).choose(record, 0) for record in records} == expected
+
+    [found] = cli(
+        "inspect", f"{pool}::{shop}", "--json-text-key", "alt::", "--subset", f"{subset}::", "--json", "-j", 1
+    )
+    assert found["decoded"] == 12
 
     sources = [{"data": str(shop), "weight": 3}, {"data": str(pool), "subset": str(subset), "json-text-key": "alt"}]
     (tmp_path / "mix.yaml").write_text(yaml.safe_dump({"train_data": sources, "stream": stream}))

@@ -244,8 +244,8 @@ class Bench:
                 downloads = sum(path.endswith(".tar") and size > FIRST_LOOK_BYTES for _, path, _, size in requests)
                 print(
                     f"{label}, pass {number + 1}: {sum(size for *_, size in requests) / pool.tar_bytes:.3f} times the "
-                    f"pool; {len(requests) / pool.shards:.3f} requests a shard, {downloads:,} downloads of shards; largest "
-                    f"cache {max(sizes) / pool.tar_bytes:.1%} of the pool; each sample once: {is_exact}",
+                    f"pool; {len(requests) / pool.shards:.3f} requests a shard, {downloads:,} downloads of shards; "
+                    f"largest cache {max(sizes) / pool.tar_bytes:.1%} of the pool; each sample once: {is_exact}",
                     flush=True,
                 )
 

@@ -14,6 +14,7 @@ from clipmill.images.decode import has_16_bits
 from clipmill.images.encode import common_extension
 from clipmill.options.common import DEFAULT_BATCH_SIZE, ReadOptions
 from clipmill.options.groups import group_key_of
+from clipmill.options.per_source import options_by_source
 from clipmill.parallel import map_in_order
 from clipmill.seeds import derive_seed
 from clipmill.shards.catalog import ShardCatalog
@@ -24,8 +25,7 @@ from clipmill.shards.validation import numbering_gaps, shard_problems, summarize
 from clipmill.sources.autodetect import holds_shards, open_file_list
 from clipmill.sources.captions import Captions
 from clipmill.sources.false_negatives import FalseNegatives
-from clipmill.sources.json_keys import check_json_keys
-from clipmill.sources.mixture import with_subsets
+from clipmill.sources.mixture import with_own_options
 from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Alone, Chain, Source, shuffled_numbers
 from clipmill.sources.sample_keys import SampleKey
@@ -61,9 +61,9 @@ class Inspection:
         self.formats: Counter[str] = Counter()
         self._dim_count, self._dim_example = 0, ""
         self._histograms: dict[str, Counter[int]] = defaultdict(Counter)
-        parts = [self._open(name) for name in (self.config.train_data or "").split("::")]
-        check_json_keys(parts, config)
-        self.source = Chain(with_subsets(parts, config, Alone()))
+        own_options = options_by_source(config)
+        parts = list(map(self._open, (config.train_data or "").split("::"), own_options))
+        self.source = Chain(with_own_options(parts, own_options, config, Alone()))
         if not len(self.source):
             self._note(Problem("no samples", str(self.config.train_data), "there is nothing to train on"))
 
@@ -158,8 +158,7 @@ class Inspection:
             parts.append(f"{kind}: {count:,}{listing(examples[:10])}")
         return "\n".join(parts)
 
-    def _open(self, name: str) -> Source:
-        config = self.config
+    def _open(self, name: str, config: ReadOptions) -> Source:
         if not holds_shards(name):
             listing = open_file_list(name, config)
             for problem in listing.problems:

@@ -62,14 +62,9 @@ def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = 
         else:
             part = (open_part or open_pairs)(name, own_options[number], team)
         parts.append(part)
-    for key, own in {own.json_text_key: own for own in own_options if own.json_text_key}.items():
-        alike = [part for part, other in zip(parts, own_options, strict=True) if other.json_text_key == key]
-        team.on_main(partial(check_json_keys, alike, own))
-    sources = with_subsets(parts, options, team)
+    sources = with_own_options(parts, own_options, options, team)
     if options.max_train_samples:
         sources = _heads(sources, options.max_train_samples)
-    captions, usual = [Captions.from_options(own) for own in own_options], Captions.from_options(options)
-    sources = [s if own == usual else _with_captions(s, own) for s, own in zip(sources, captions, strict=True)]
     pools = [part.pool for part in parts if isinstance(part, TarSource)]
     shard_count = sum(len(pool.shards) for pool in pools)
     shard_count += sum(len(part.shards) for part in parts if isinstance(part, Stream))
@@ -83,7 +78,19 @@ def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = 
     )
 
 
-def with_subsets(parts: Sequence[Source | ShardSet], options: ReadOptions, team: Team) -> list[Source]:
+def with_own_options(
+    parts: Sequence[Source | ShardSet], own_options: Sequence[ReadOptions], options: ReadOptions, team: Team
+) -> list[Source]:
+    """Each opened part under its subset, with records that say where their captions are."""
+    for key, own in {own.json_text_key: own for own in own_options if own.json_text_key}.items():
+        alike = [part for part, other in zip(parts, own_options, strict=True) if other.json_text_key == key]
+        team.on_main(partial(check_json_keys, alike, own))
+    sources = _with_subsets(parts, options, team)
+    captions, usual = [Captions.from_options(own) for own in own_options], Captions.from_options(options)
+    return [s if own == usual else _with_captions(s, own) for s, own in zip(sources, captions, strict=True)]
+
+
+def _with_subsets(parts: Sequence[Source | ShardSet], options: ReadOptions, team: Team) -> list[Source]:
     """The sources that name one subset are matched together, so a uid that two of them have counts once."""
     names, subsets = (options.train_data or "").split("::"), [own.subset for own in options_by_source(options)]
     if len(parts) > 1 and options.subset and "::" not in options.subset:
