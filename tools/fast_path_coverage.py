@@ -65,7 +65,7 @@ def main(names: list[str]) -> None:
         config = open_clip.get_model_config(name)
         if "vision_cfg" not in config:
             continue
-        vision, has_hf_text = config["vision_cfg"], "hf_model_name" in config["text_cfg"]
+        vision, has_hf_text = config["vision_cfg"], "hf_model_name" in config.get("text_cfg", ())
         timm_name = vision.get("timm_model_name")
         is_vit = timm_name.startswith(_TIMM_VITS) if timm_name else not isinstance(vision.get("layers"), list)
         if (family := open_clip.traits_from_config(config).family.value) not in ("clip", "coca"):

@@ -36,10 +36,11 @@ def options(runs, tmp_path):
 
 def test_the_loss_and_gradients_equal_open_clips(options):
     expected = open_clips_gradients(options)
-    split = options | {"accum_freq": 2, "caption_loss_chunk_size": 5}
+    split = options | {"accum_freq": 2, "kept_graphs": 1, "caption_loss_chunk_size": 5}
     cases = [split, split | {"fsdp": True, "grad_checkpointing": True}]
     for result in [*engine_gradients([options]), *on_ranks(2, engine_gradients, cases)[1]]:
         assert_same_gradients(result, expected, 1e-4)
+        assert result[2]["image tower"] == "fast"
 
 
 def test_open_clips_flags_mean_the_same(options, tmp_path):

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import open_clip
 import torch
@@ -126,7 +127,9 @@ def stock_towers(model: ImageModel, preprocess: Json, tokens: Tensor) -> dict[Si
             "text": TextTower(model.text_model, model.pool_text, tokens, model.text_projection),
         }
     kind = TimmTower if isinstance(model.visual, TimmModel) else ImageTower
-    towers: dict[Side, StockTower] = {"image": kind(model.visual, model.encode_image, preprocess)}
+    # CoCa alone normalizes unless it is told not to.
+    encode = partial(model.encode_image, normalize=False) if isinstance(model, open_clip.CoCa) else model.encode_image
+    towers: dict[Side, StockTower] = {"image": kind(model.visual, encode, preprocess)}
     if isinstance(model, open_clip.CLIP | open_clip.CustomTextCLIP | open_clip.CoCa):
         towers["text"] = OpenClipTextTower(model, tokens)
     return towers
