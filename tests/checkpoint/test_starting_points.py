@@ -8,6 +8,7 @@ import torch
 import clipmill
 from clipmill.errors import InputError
 from tests.support.published import tiny_transformers_model
+from tests.support.regions import region_job
 
 
 @pytest.mark.parametrize(
@@ -81,3 +82,10 @@ def test_torchscript_is_named_with_its_cure(runs, tmp_path):
     torch.jit.trace(torch.nn.Linear(2, 2), torch.zeros(2)).save(tmp_path / "ViT-B-32.pt")
     with pytest.raises(InputError, match=r"TorchScript.*--pretrained openai"):
         runs.train(pretrained=tmp_path / "ViT-B-32.pt")
+
+
+@pytest.mark.parametrize("recipe", ["clipself", "regionclip", "caption"])
+def test_a_sigmoid_run_starts_recipes_that_have_no_such_loss(runs, tmp_path, recipe):
+    first = runs.train(max_steps=1, siglip=True)
+    job = {"recipe": recipe} if recipe == "caption" else region_job(recipe, tmp_path)
+    assert runs.train("next", **job | {"model": first.checkpoint, "max_steps": 1}).finished

@@ -16,6 +16,7 @@ from clipmill.sources import spot_check
 from clipmill.sources.held_out import choose_held_out
 from clipmill.sources.tars import TarSource
 from tests.support.catalogue import catalogue_rows, write_table, write_tars
+from tests.support.pools import make_pool, save_uids
 
 ROWS = catalogue_rows(products=24)
 A_FIFTH = ReadOptions(val_fraction=0.2)
@@ -150,3 +151,20 @@ def test_validation_samples_in_the_training_data_are_found_without_reading_it_al
     assert "at least 2 " in warnings(most, few)
     assert "at least 2 " in warnings(tars, max(tars.glob("*.tar")))
     assert warnings(tars, shutil.copytree(tars, tmp_path / "copy"))
+
+
+def test_only_a_subsets_samples_are_split_and_each_keeps_its_side(runs, tmp_path):
+    options, kept = {"train_data": make_pool(tmp_path / "pool", 60), "val_fraction": 0.3}, set(range(0, 60, 2))
+    subset = save_uids(tmp_path / "subset.npy", sorted(kept))
+    whole = sides(plan_of(runs, **options))
+    assert sides(plan_of(runs, subset=subset, **options)) == [side & kept for side in whole]
+
+
+def test_an_imported_data_set_is_split_by_its_pictures(runs, table, tmp_path):
+    (tmp_path / "twice.py").write_text(
+        "def pairs(root):\n    return [(f'{root}/{n // 2}.png', f'photo {n}') for n in range(48)]\n"
+    )
+    options = {"train_data": f"python:{tmp_path}/twice.py:pairs", "train_data_args": {"root": str(table.parent)}}
+    training, validation = sides(plan_of(runs, val_fraction=0.3, **options))
+    assert training | validation == set(range(48))
+    assert {n // 2 for n in training}.isdisjoint(n // 2 for n in validation)

@@ -75,7 +75,10 @@ def test_the_summary_and_inspect_count_false_negatives_and_name_the_flag(runs, t
         assert main(list(map(str, words))) == 0
         return capsys.readouterr().out
 
-    assert "--group-key caption" in output(*runs.words(train_data=table, dry_run=True))
+    assert "--group-key caption" in output(*runs.words(train_data=table, dry_run=True, siglip=True))
+    under_softmax = output(*runs.words(train_data=table, dry_run=True))
+    assert "--group-key helps if a column names wider groups" in under_softmax
+    assert "--group-key caption" not in under_softmax
     assert "none among 36" in output(*runs.words(train_data=table, dry_run=True, group_key="Product ID"))
     assert "--group-key caption" in output("inspect", table, "-j", 0)
     found = json.loads(output("inspect", table, "-j", 0, "--json", "--global-batch-size", 4))["false_negatives"]

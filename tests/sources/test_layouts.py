@@ -338,3 +338,15 @@ def test_a_run_trains_on_one_split_and_evaluates_on_another(runs, cli, tmp_path)
     assert "dataset.json: 5 samples" in job.stderr
     assert "All splits" not in job.stderr
     assert cli("inspect", path, "--split", "val", "--json", "-j", 0)[0]["samples"] == 5
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1.jpg 0\n2.jpg 1\n", "--caption-template, to describe the labels"),
+        (f"rating,caption\n1,{DOG}\n1,{SAIL}\n2,{DOG}\n", "no column is the image"),
+    ],
+)
+def test_numbers_of_classes_and_ratings_are_neither_captions_nor_pictures(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        pairs_of(build(tmp_path, ["1.jpg", "2.jpg"], "t.csv", content))

@@ -44,6 +44,7 @@ class Circumstances:
     is_on_cuda: bool
     micro_batches: int
     implied: Collection[str]  # options whose values follow from the model
+    may_have_large_jpegs: Callable[[], bool]  # this reads samples
 
 
 def note_options_without_effect(config: TrainConfig, own: type[Options] | None, run: Circumstances) -> None:
@@ -104,6 +105,8 @@ def _of_running(config: CommonOptions, run: Circumstances) -> Iterator[NoEffect]
         yield NoEffect(("use_bn_sync", "deterministic"), "on the CPU")
     if run.micro_batches > 1 or config.fsdp:
         yield NoEffect(["ddp_static_graph"], "with gradient accumulation or --fsdp")
+    if run.micro_batches == 1:
+        yield NoEffect(["kept_graphs"], "with a single micro-batch")
     if "wandb" not in config.report_to:
         yield NoEffect(("wandb_project_name", "wandb_notes"), "without --report-to wandb")
     if not config.report_to:
@@ -130,6 +133,8 @@ def _of_evaluation(config: CommonOptions, run: Circumstances) -> Iterator[NoEffe
 
 def _of_data(config: CommonOptions, run: Circumstances) -> Iterator[NoEffect]:
     """Telling a source's kind may take a listing, so that is done only for options that are set."""
+    if config.scaled_decoding and not run.may_have_large_jpegs():
+        yield NoEffect(["scaled_decoding"], "on the pictures that were tried: none is a JPEG large enough to reduce")
     if not (names := changed_among(config, _READ_BY)):
         return
 

@@ -6,24 +6,35 @@ from clipmill.checkpoint.contents import EMA_WEIGHTS, Checkpoint
 from clipmill.config.no_effect import Circumstances, DataKind, note_options_without_effect
 from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Json
+from clipmill.data.training_data import TrainingData
 from clipmill.distributed import World
 from clipmill.engine.batch_split import BatchSplit
 from clipmill.engine.precision import compute_dtype, is_emulated
+from clipmill.images.crop import enough_side
+from clipmill.images.decode import is_large_jpeg
 from clipmill.models.factory import is_siglip
 from clipmill.options.common import Augmentation, ExecutionOptions
 from clipmill.options.import_paths import DATASET
 from clipmill.recipes.recipe import Recipe
 from clipmill.sources.autodetect import holds_shards
+from clipmill.sources.spot_check import spot_check
 from clipmill.sources.table_files import tables_at
 from clipmill.terminal import log
 
 
 def advise(
-    config: TrainConfig, recipe: Recipe, architecture: Json, split: BatchSplit, evaluations: int, world: World
+    config: TrainConfig,
+    recipe: Recipe,
+    architecture: Json,
+    data: TrainingData,
+    split: BatchSplit,
+    evaluations: int,
+    world: World,
 ) -> None:
     """Every rank calls this."""
     implied = ["siglip"] if is_siglip(architecture) or not config.siglip else []
-    run = Circumstances(_kind_of, evaluations, world.device.type == "cuda", split.micro_batches, implied)
+    large_jpegs = partial(_may_have_large_jpegs, config, architecture, data)
+    run = Circumstances(_kind_of, evaluations, world.device.type == "cuda", split.micro_batches, implied, large_jpegs)
     world.on_main(partial(note_options_without_effect, config, recipe.options, run))
     for warning in recipe.warnings(config, architecture) if recipe.warnings else ():
         log.warning(warning)
@@ -49,6 +60,16 @@ def _kind_of(source: str) -> DataKind:
     if holds_shards(source):
         return "tar shards"
     return "tables" if tables_at(source) else "folders of images"
+
+
+def _may_have_large_jpegs(config: TrainConfig, architecture: Json, data: TrainingData) -> bool:
+    """Where the architecture does not state the size of the crops, any JPEG may be large."""
+    if data.streams:  # a look would take a whole shard
+        return True
+    vision = architecture.get("vision_cfg") or architecture.get("vision_config") or {}
+    size = config.force_image_size or vision.get("image_size") or 1
+    side = enough_side([size] if isinstance(size, int) else size, config.aug_cfg)
+    return any(is_large_jpeg(record.image, side) for record in spot_check(data.source, most=64))
 
 
 def _mention_unused_augmentation(settings: Augmentation) -> None:

@@ -205,7 +205,7 @@ def plan_run(
         _mention_similar_runs(folder)
     evaluations = [*recipe.open_evaluations(config, world), *held_out]
     best = _best_metric(config, evaluations, recipe.best_metric)
-    advise(config, recipe, architecture, split, len(evaluations), world)
+    advise(config, recipe, architecture, data, split, len(evaluations), world)
     seen = schedule.total_steps * global_size
     survey = world.on_main(lambda: survey_data(config, recipe, data, evaluations, checkpoint, seen))
     plan = RunPlan(

@@ -52,7 +52,8 @@ class FalseNegatives:
             "share_of_batches": self.share_of_batches(batch_size),
         }
 
-    def describe(self, batch_size: int) -> str:
+    def describe(self, batch_size: int, *, is_sigmoid: bool | None = None) -> str:
+        """`is_sigmoid` is None where no loss has been chosen."""
         if not self.same_caption + self.same_picture:
             return f"none among {self.samples:,} samples"
         expected, share = self.in_a_batch(batch_size), self.share_of_batches(batch_size)
@@ -62,6 +63,10 @@ class FalseNegatives:
         if self.same_caption and self.same_picture:
             what = "caption or picture"
         cure = f"--group-key {key}, or a column that names the group, makes them positives"
+        if is_sigmoid is None:
+            cure += " under --siglip; CLIP's loss already treats them alike"
+        elif not is_sigmoid:  # their logits are the same, apart from the crop, so the target's spread does not matter
+            cure = "CLIP's loss already treats them alike; --group-key helps if a column names wider groups"
         return (
             f"{often} of the batches of {batch_size:,} hold two samples with the same {what} ({count} such pairs a "
             f"batch, going by {self.samples:,} samples); "

@@ -17,6 +17,7 @@ from clipmill.storage.urls import Place, is_url
 
 _CAPTION_WORD = re.compile("caption|description|sentence|paragraph|conversation|message|answer|response|output")
 _LABEL_WORD = re.compile("label|class|category")
+_KEY_WORD = re.compile("image|img|photo|pic|file|path|sku|product|item|article|(id|key|code|no|number)$")
 # Two words, or a few characters of a script that is written without spaces.
 _PROSE = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{4}")
 _LETTER = re.compile(r"[^\W\d_]")
@@ -80,7 +81,7 @@ class LayoutFinder:
         found = search.find(named, self._rows)
         if not found and not chooser.given("image") and (len(named) != 1 or self._holds_urls(named[0])):
             texts = chooser.candidates("label", self._names) + chooser.candidates("caption", self._names)
-            others = [name for name in self._names if name not in texts and not self._holds_row_numbers(name)]
+            others = [name for name in self._names if name not in texts and not self._matches_by_chance(name)]
             found = search.find(others, self._rows)
         if len(found) == 1:
             if [found[0].column] != named:
@@ -126,8 +127,8 @@ class LayoutFinder:
 
     def _guess(self, role: str, others: list[str]) -> list[str]:
         """The columns of the surest kind that the table has."""
-        if self._is_pair:
-            return others
+        if self._is_pair:  # bare numbers are classes, as in ImageNet's lists
+            return [name for name in others if role == "label" or not self._most(name, str.isdecimal)]
         worded = [name for name in others if self._share(name, _LETTER) >= 0.5]
         labels = [name for name in worded if _LABEL_WORD.search(plain(name))]
         hinted = [name for name in worded if _CAPTION_WORD.search(plain(name))]
@@ -176,10 +177,12 @@ class LayoutFinder:
             )
         return templates if wanted else ()
 
-    def _holds_row_numbers(self, name: str) -> bool:
-        """As pandas writes them. They would match numbered pictures by chance."""
+    def _matches_by_chance(self, name: str) -> bool:
+        """Row numbers as pandas writes them, and ratings or counts, which repeat, would match numbered pictures."""
         has_no_name = name.startswith("Unnamed:") or (is_unnamed(name) and not all(map(is_unnamed, self._names)))
-        return has_no_name and self._most(name, str.isdecimal)
+        cells = self._names_in(name)
+        is_quantity = len(set(cells)) < len(cells) and not is_unnamed(name) and not _KEY_WORD.search(plain(name))
+        return (has_no_name or is_quantity) and self._most(name, str.isdecimal)
 
     def _holds_splits(self, name: str) -> bool:
         if plain(name) in ("set", "subset", "partition", "usage") or "split" in plain(name):

@@ -77,7 +77,7 @@ class CaptionOptions(SearchOptions, TokenLossOptions, CommonOptions):
         refuse_changed(config, _NOT_APPLICABLE, "does not apply to --recipe caption. Remove it.")
         for name, instead in _INSTEAD.items():
             refuse_changed(config, [name], f"does not apply to --recipe caption. Use {instead}.")
-        if config.siglip:
+        if config.siglip and not config.pretrained:  # a checkpoint of a sigmoid run brings it along
             raise InputError("--siglip does not apply to --recipe caption. Remove it.")
         if config.encoder and config.vision_model:
             raise InputError("Give --encoder or --vision-model, not both.")

@@ -46,7 +46,9 @@ def survey_pairs(config: ContrastiveOptions, read_some: Callable[[], Iterator[Re
         key.require_in(read_some(), str(config.train_data))
         lines["groups"] = f"pairs with the same {key.name} are positives"
     found = FalseNegatives.among(read_some(), Captions.from_options(config), key)
-    return lines | {"false negatives": found.describe(resolved(config.global_batch_size))}
+    return lines | {
+        "false negatives": found.describe(resolved(config.global_batch_size), is_sigmoid=bool(config.siglip))
+    }
 
 
 def _key_of(config: ContrastiveOptions) -> SampleKey | None:

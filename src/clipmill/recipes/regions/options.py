@@ -73,7 +73,7 @@ class RegionOptions(TeacherOptions, CommonOptions):
     def recipe_defaults(cls, config: Self) -> Defaults:
         not_applicable = f"does not apply to --recipe {config.recipe}. Remove it."
         refuse_changed(config, _NOT_APPLICABLE, not_applicable)
-        if config.siglip:
+        if config.siglip and not config.pretrained:  # weights with a logit bias need it to load
             raise InputError(f"--siglip {not_applicable}")
         if "lock_text" in config.model_fields_set and not config.lock_text:
             raise InputError(f"--no-lock-text {not_applicable}")
