@@ -131,6 +131,14 @@ def test_a_picture_that_cannot_be_read_is_lost_unless_it_has_a_copy(tmp_path, mo
         open_labelled(root, TrainConfig(), Alone())
 
 
+def test_among_captioned_pictures_an_unreadable_one_is_lost_only_if_it_has_a_caption(tmp_path):
+    config = TrainConfig(train_data=write(tmp_path, dict.fromkeys(["1.png", "1.txt", "logo.svg"], b"x")))
+    assert len(open_parts(config, Alone()).sources[0]) == 1
+    write(tmp_path, {"logo.txt": b"a logo"})
+    with pytest.raises(InputError, match=r"cannot read \.svg"):
+        open_parts(config, Alone())
+
+
 @pytest.mark.parametrize("packed", [False, True])
 def test_the_text_member_is_a_key_and_a_key_that_no_sample_has_is_refused(tmp_path, packed):
     files = {"1.png": encode(picture(1)), "1.txt": b"own", "1.json": b"""{"syn": "['made', 'up']"}"""}

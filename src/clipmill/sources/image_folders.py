@@ -40,14 +40,17 @@ def list_images(found: Iterable[tuple[str, Blob | None]], root: str, listing: Fi
     images = sorted(name for name in pictures if not is_rare[name] or os.path.splitext(name)[0] not in converted)
     unreadable = {name for name in images if is_rare[name] and _extension(name) in _UNREADABLE}
     images = [name for name in images if name not in unreadable]
+    by_class = listing.needs_labels or bool(listing.templates)
+    reads_captions = listing.needs_text and not listing.needs_labels
+    if unreadable and images and reads_captions and not by_class:  # without a caption, such as a logo, it is no sample
+        described = set(map(_base_stem, files.keys() - pictures))
+        unreadable = {name for name in unreadable if _base_stem(name) in described}
     for name in sorted(unreadable):
         listing.reject(os.path.join(root, name), f"clipmill cannot read .{_extension(name)}; convert it to JPEG or PNG")
     if not images:
         if unreadable:
             listing.check(0)
         raise InputError(f"There are no pictures in {listing.origin}, and no tar shards.")
-    by_class = listing.needs_labels or bool(listing.templates)
-    reads_captions = listing.needs_text and not listing.needs_labels
     if reads_captions and len(listing.templates) < len(options.caption_template):
         raise InputError(f"{listing.origin} has no columns for --caption-template. Use only {{c}}, the class.")
     sidecars = _Sidecars(files, images, options)
@@ -86,6 +89,11 @@ def _of_chosen_splits(paths: Folders, listing: FileList, options: DataOptions, b
 
 def _extension(name: str) -> str:
     return name.lower().rpartition(".")[2]
+
+
+def _base_stem(name: str) -> str:
+    """The same for `a.svg`, `a.txt` and `captions/a.svg.txt`."""
+    return os.path.basename(name).lower().partition(".")[0]
 
 
 def _folders(name: str) -> list[str]:
