@@ -32,6 +32,7 @@ def runs(runs, tmp_path):
 def test_gradients_equal_open_clips(runs, ranks, backend, siglip):
     common = runs.options | {"global_batch_size": 13, "siglip": siglip}
     cases = [common | {"accum_freq": n, "fast_towers": fast} for n, fast in itertools.product([1, 3], [True, False])]
+    cases.append(common | {"accum_freq": 3, "kept_graphs": 1})  # left alone, a tiny model is never replayed
     expected = Reference(common).gradients()
     for results in on_ranks(ranks, engine_gradients, cases, "cuda", backend):
         for result in results:
@@ -40,7 +41,8 @@ def test_gradients_equal_open_clips(runs, ranks, backend, siglip):
 
 def test_fsdps_gradients_equal_open_clips(runs):
     common = runs.options | {"global_batch_size": 13, "siglip": True}
-    variants = [{}, {"accum_freq": 3, "grad_checkpointing": True}, {"accum_freq": 2, "fast_towers": False}]
+    replayed = {"accum_freq": 3, "kept_graphs": 1, "grad_checkpointing": True}
+    variants = [{}, replayed, {"accum_freq": 2, "fast_towers": False}]
     expected = Reference(common).gradients()
     [results] = on_ranks(1, engine_gradients, [common | {"fsdp": True} | each for each in variants], "cuda", "nccl")
     for result in results:
@@ -157,13 +159,13 @@ def test_a_run_moves_between_gpu_and_cpu(runs):
 
 
 @pytest.mark.parametrize(("loss", "scalars"), [(clip_loss, [14.0]), (siglip_loss, [10.0, -10.0])])
-def test_the_loss_of_16384_pairs_adds_under_300_mib(loss, scalars):
+def test_the_loss_of_16384_pairs_in_tiles_of_4096_adds_under_300_mib(loss, scalars):
     features = [F.normalize(torch.randn(16384, 512, device="cuda"), dim=-1).requires_grad_() for _ in range(2)]
     scalars = [torch.tensor(value, device="cuda") for value in scalars]
-    loss(*(each[:64].detach().requires_grad_() for each in features), *scalars).backward()
+    loss(*(each[:64].detach().requires_grad_() for each in features), *scalars, tile=32).backward()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    loss(*features, *scalars).backward()
+    loss(*features, *scalars, tile=4096).backward()
     assert torch.cuda.max_memory_allocated() - before < 300 * 2**20
 
 
