@@ -1,9 +1,12 @@
 import pytest
 import torch
 
+from clipmill.distributed import World
 from clipmill.models.factory import build_model
 from clipmill.models.footprint import measure_footprint
 from clipmill.options.common import ModelOptions
+from tests.support.gradients import assembled
+from tests.support.jobs import JOBS
 from tests.support.samples import TINY_RESNET, TINY_VIT, tiny_model
 
 
@@ -64,3 +67,10 @@ def test_only_as_many_blocks_are_recomputed_as_memory_demands(plan):
 def test_spare_memory_keeps_graphs(plan):
     kept = [plan("small", 1, gib, "--batch-size", 256)["kept_graphs"] for gib in (20, 80, 400)]
     assert 1 == kept[0] < kept[1] < kept[2] == 16
+
+
+@pytest.mark.parametrize("job", ["caption", "clipself", "densevlm", "regionclip"])
+def test_no_memory_is_set_aside_for_graphs_where_nothing_is_replayed(runs, tmp_path, job):
+    options = runs.options | JOBS[job](tmp_path, None) | {"accum_freq": 2}
+    plan, parts, _ = assembled(options, World(torch.device("cpu")))
+    assert plan.split.kept_graphs == (2 if parts.method.objective.has_joint_loss else 1)

@@ -153,3 +153,4 @@ class Recipe(Generic[Config]):
     hold_out: Callable[[Config, TrainingData, Team], tuple[TrainingData, Evaluation]] | None = None
     # Given the model's architecture, what is unwise about the options. A dry run gives these too.
     warnings: Callable[[Config, Json], Iterable[str]] | None = None
+    has_joint_loss: bool = True  # as its objective says. Without one nothing is replayed, so no memory goes to graphs

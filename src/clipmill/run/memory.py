@@ -53,7 +53,8 @@ def fit_batch(
     split = _split_that_fits(config, world_size, lambda split: need(split) <= usable)
     if split.recompute and not config.grad_checkpointing and need(split) >= need(replace(split, recompute=False)):
         split = replace(split, recompute=False)  # this model cannot recompute
-    split = _using_spare_memory(split, config, lambda split: need(split) <= present * _SPARE_SHARE[kind])
+    if recipe.has_joint_loss:
+        split = _using_spare_memory(split, config, lambda split: need(split) <= present * _SPARE_SHARE[kind])
     if (earlier := _split_to_keep(stored, config, world_size)) and need(earlier) <= max(present, need(split)):
         split = earlier
     if need(split) > present:

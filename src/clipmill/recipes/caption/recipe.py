@@ -118,4 +118,5 @@ RECIPE = Recipe(
     options=CaptionOptions,
     demo=CAPTION_DEMO,
     hold_out=_hold_out,
+    has_joint_loss=False,
 )

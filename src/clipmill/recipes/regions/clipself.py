@@ -57,4 +57,5 @@ RECIPE = Recipe(
     options=ClipSelfOptions,
     footprint=region_footprint,
     demo=CLIPSELF_DEMO,
+    has_joint_loss=False,
 )

@@ -157,4 +157,5 @@ RECIPE = Recipe(
     options=DenseVlmOptions,
     footprint=region_footprint,
     demo=DENSEVLM_DEMO,
+    has_joint_loss=False,
 )
