@@ -4,11 +4,13 @@ import os
 import random
 import shutil
 import signal
+import sys
+import threading
 from contextlib import suppress
 
 import pytest
 
-from clipmill.storage.node_cache import NodeCache, NoRoomError
+from clipmill.storage.node_cache import NodeCache, NoRoomError, in_background
 
 FORK = multiprocessing.get_context("fork")
 
@@ -80,6 +82,26 @@ def test_one_process_writes_and_a_killed_one_leaves_neither_a_lock_nor_half_a_fi
         assert cache.open("a") is None
         assert fetch(cache, next_name, b"x" * 1000) == b"x" * 1000
         assert held_bytes(cache) == 1000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs posix_fallocate")
+def test_a_download_takes_its_room_on_the_disk_before_its_first_byte(tmp_path):
+    cache, size = cache_in(tmp_path, 1 << 21), 1 << 20
+
+    def chunks():
+        assert (cache.folder / "a.part").stat().st_blocks * 512 >= size
+        yield b"short"
+
+    with cache.fetch("a", size, chunks) as file:
+        assert file.read() == b"short"
+
+
+def test_failed_tasks_do_not_use_up_the_background_threads():
+    done = threading.Event()
+    for _ in range(20):
+        in_background(lambda: int("fault"))
+    in_background(done.set)
+    assert done.wait(10)
 
 
 def test_a_full_disk_leaves_nothing_behind(tmp_path, monkeypatch):

@@ -54,6 +54,11 @@ class WholeShards:
         """Changes when the shard does."""
         return name_for(self.names[shard], self.files[shard].tolist())
 
+    def forget(self, shard: int) -> None:
+        """The next launch fetches it anew."""
+        for ending in ("tar", "idx"):
+            self.cache.remove(f"{self.identity(shard)}.{ending}")
+
     def prefetch(self, shards: Sequence[int]) -> None:
         """Call this once for each batch. A shard that is evicted while in use is not fetched over and over."""
         self._round += 1

@@ -10,6 +10,7 @@ import fcntl
 import os
 import random
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -20,7 +21,7 @@ from typing import BinaryIO
 
 import xxhash
 
-from clipmill.errors import ClipmillError, InputError
+from clipmill.errors import InputError
 
 DEFAULT_GB = 50
 _FOLDER_NAME = "clipmill-shards-1"
@@ -64,6 +65,10 @@ class NodeCache:
     def touch(self, name: str) -> None:
         with contextlib.suppress(OSError):
             os.utime(f"{self.folder}/{name}")
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(f"{self.folder}/{name}")
 
     def is_coming(self, name: str) -> bool:
         return os.path.exists(f"{self.folder}/{name}{_PART}")
@@ -121,6 +126,8 @@ class NodeCache:
             if len(stored) < 8 or (growth > 0 and (used + growth > self.max_bytes or growth > free)):
                 used = self._make_room(growth, free)
             os.pwrite(locks.descriptor, (used + max(0, growth)).to_bytes(8, "little"), 0)
+            if growth > 0:
+                _reserve(file, size - growth, growth)
             os.ftruncate(file.fileno(), size)
         return size
 
@@ -189,7 +196,7 @@ def _work() -> None:
                 _process.threads -= 1
                 return
             task = _process.tasks.popleft()
-        with contextlib.suppress(NoRoomError, ClipmillError, OSError):
+        with contextlib.suppress(Exception):
             task()
 
 
@@ -251,6 +258,13 @@ _process = _ProcessState()
 
 def _byte_of(name: str) -> int:
     return 1 + xxhash.xxh3_64_intdigest(name.encode()) % (2**31 - 2)
+
+
+def _reserve(file: BinaryIO, start: int, length: int) -> None:
+    """A sparse file takes no room yet, so downloads that begin together would all count on the same free bytes."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # not every file system can, and a full disk shows in writing too
+            os.posix_fallocate(file.fileno(), start, length)
 
 
 def _discard(file: BinaryIO, path: Path) -> None:
