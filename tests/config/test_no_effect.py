@@ -38,6 +38,8 @@ def test_each_idle_option_is_noted_once(runs, cli, logged, tmp_path):
         "use-bn-sync": True,
         "cooldown-steps": 2,
         "lanes": 3,
+        "shard-cache": tmp_path,
+        "shard-cache-gb": 3,
         "kept-graphs": 2,
     }
     cli(*runs.words(opt="adamw", **idle), "--dry-run")
@@ -55,7 +57,7 @@ def test_notes_follow_the_data_and_the_recipe(runs, cli, logged, table, classes,
     assert notes(train_data=f"{table}::{shards}", text_key="cap;txt", csv_caption_key="caption") == set()
     evaluated = {"val_data": table, "zeroshot_data": classes, "template": "the {c}", "eval_every_steps": 2}
     assert notes(**evaluated, val_num_samples=3, csv_caption_key="caption", fast=True) == set()
-    assert notes(stream=True, lanes=3) == set()
+    assert notes(stream=True, lanes=3, shard_cache_gb=3) == set()
     assert notes(kept_graphs=2, accum_freq=2, scaled_decoding=True) == set()
     assert notes(train_data=table, scaled_decoding=True) == {"scaled-decoding"}
     assert notes(force_image_size=32, scaled_decoding=True) == {"scaled-decoding"}

@@ -126,6 +126,33 @@ def test_a_dry_run_downloads_no_shard_and_counting_is_done_once(runs, bucket, pr
     assert cli(*runs.words(train_data=url, dry_run=True, json=True))[0]["samples"] == 120
 
 
+def test_a_dry_run_downloads_no_shard_of_an_evaluation(runs, bucket, proxy, cli, tmp_path, logged):
+    pool = make_pool(tmp_path / "pool", 10, members=lambda n: pool_members(n) | {"cls": b"%d" % (n % 2)})
+    (pool / "classnames.txt").write_text("cat\ndog\n")
+    (tmp_path / "packed").mkdir()
+    (tmp_path / "packed/0.tar.gz").write_bytes(gzip.compress((pool / "00000000.tar").read_bytes()))
+    url, packed = bucket.upload(pool, "pool"), bucket.upload(tmp_path / "packed", "packed") + "/0.tar.gz"
+    for options in (
+        {"val_data": url, "val_num_samples": 5, "best_metric": "val_loss"},
+        {"val_data": packed},
+        {"zeroshot_data": url},
+    ):
+        cli(*runs.words(dry_run=True, json=True, eval_every_steps=2, **options))
+    assert not [size for _, path, _, size in proxy.requests if ".tar" in path[-7:] and size > 8]
+    assert not any("no effect" in line for line in logged)
+    assert "nosuch" in cli(*runs.words(dry_run=True, val_data=f"{url}/nosuch.tar"), fails=2)
+
+
+def test_what_a_command_once_gave_in_place_of_a_shard_is_not_kept(pool, tmp_path):
+    (busy := tmp_path / "busy").write_text("<html>503</html>")
+    (script := tmp_path / "get").write_text(f"case $1 in *1.tar) cat {busy} && exit;; esac 2>/dev/null; cat $1")
+    command = f"pipe:sh {script} {pool}/{{00000000..00000001}}.tar"
+    with pytest.raises(ClipmillError, match="is damaged"):
+        load(command, 2)
+    busy.unlink()
+    assert sorted(load(command, 2)[0]) == list(range(20))
+
+
 def test_parquet_files_give_counts_and_may_list_the_samples_in_another_order(tmp_path, logged):
     pool = img2dataset_pool(tmp_path / "pool", 30, stats=False)
     table = pq.read_table(pool / "00000001.parquet")

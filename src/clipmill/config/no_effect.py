@@ -45,6 +45,7 @@ class Circumstances:
     micro_batches: int
     implied: Collection[str]  # options whose values follow from the model
     may_have_large_jpegs: Callable[[], bool]  # this reads samples
+    can_cache_shards: bool
 
 
 def note_options_without_effect(config: TrainConfig, own: type[Options] | None, run: Circumstances) -> None:
@@ -135,6 +136,8 @@ def _of_data(config: CommonOptions, run: Circumstances) -> Iterator[NoEffect]:
     """Telling a source's kind may take a listing, so that is done only for options that are set."""
     if config.scaled_decoding and not run.may_have_large_jpegs():
         yield NoEffect(["scaled_decoding"], "on the pictures that were tried: none is a JPEG large enough to reduce")
+    if not run.can_cache_shards:
+        yield NoEffect(("shard_cache", "shard_cache_gb"), "unless training shards are in lanes, or remote and indexed")
     if not (names := changed_among(config, _READ_BY)):
         return
 

@@ -34,7 +34,8 @@ def advise(
     """Every rank calls this."""
     implied = ["siglip"] if is_siglip(architecture) or not config.siglip else []
     large_jpegs = partial(_may_have_large_jpegs, config, architecture, data)
-    run = Circumstances(_kind_of, evaluations, world.device.type == "cuda", split.micro_batches, implied, large_jpegs)
+    is_on_cuda, can_cache = world.device.type == "cuda", bool(data.remote_pools or data.in_lanes)
+    run = Circumstances(_kind_of, evaluations, is_on_cuda, split.micro_batches, implied, large_jpegs, can_cache)
     world.on_main(partial(note_options_without_effect, config, recipe.options, run))
     for warning in recipe.warnings(config, architecture) if recipe.warnings else ():
         log.warning(warning)

@@ -18,7 +18,7 @@ from clipmill.engine.batch_split import BatchSplit
 from clipmill.errors import InputError, did_you_mean, listing
 from clipmill.models.factory import is_siglip, read_architecture
 from clipmill.models.from_open_clip import locate_weights
-from clipmill.options.base import resolved
+from clipmill.options.base import changed_among, resolved
 from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions, EvaluationOptions
 from clipmill.recipes.lookup import find_recipe
 from clipmill.recipes.recipe import Evaluation, Recipe
@@ -32,11 +32,12 @@ from clipmill.run.resume import Start, adopt_stored_options, check_same_run, ope
 from clipmill.run.run_data import open_split_data, survey_data
 from clipmill.run.run_length import epoch_samples, schedule_of, total_steps
 from clipmill.schedules import Cadence, Schedule
-from clipmill.sources.shard_set import dry_run
+from clipmill.sources.shard_set import NeedsDownloadError, dry_run
 from clipmill.terminal import log
 
 # DataComp's best subsets are a tenth of their pools, and are seen about ten times.
 _MOST_PASSES_AT_A_SCALE = 20
+_EVALUATED = ("val_data", "zeroshot_data", "imagenet_val", "imagenet_v2")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class RunPlan:
     start: Start
     best_metric: str | None  # without its prefix
     survey: dict[str, str]  # the recipe's lines about the data
+    unopened: str = ""  # what a dry run says of evaluations that it could not open
 
     @property
     def first_step(self) -> int:
@@ -162,7 +164,7 @@ class RunPlan:
             "optimizer": f"{optimizer}, lr {config.lr:g} ({schedule.name}, warm-up {schedule.warmup:,}), "
             f"betas {config.beta1:g} and {config.beta2:g}, eps {config.eps:g}, decay {config.wd:g}",
             **({"augmentation": self.ramp.describe()} if self.ramp else {}),
-            "evaluation": "; ".join(task.describe() for task in self.evaluations) or "none",
+            "evaluation": self.unopened or "; ".join(task.describe() for task in self.evaluations) or "none",
             **({"blend": f"evaluation and export take {config.alpha:g} of the training"} if is_blended else {}),
             **({"best.pt": f"by {self.best_metric}"} if self.best_metric else {}),
             **({"average": f"of the weights, with decay {config.ema_decay:g}"} if config.ema_decay else {}),
@@ -203,13 +205,30 @@ def plan_run(
     else:
         locate_weights(config.model, config.pretrained)
         _mention_similar_runs(folder)
-    evaluations = [*recipe.open_evaluations(config, world), *held_out]
-    best = _best_metric(config, evaluations, recipe.best_metric)
-    advise(config, recipe, architecture, data, split, len(evaluations), world)
+    try:
+        evaluations, unopened = [*recipe.open_evaluations(config, world), *held_out], ""
+        best, tasks = _best_metric(config, evaluations, recipe.best_metric), len(evaluations)
+    except NeedsDownloadError as error:
+        evaluations, unopened = held_out, f"checked only when training starts: {error}"
+        best, tasks = None, len(held_out) + len(changed_among(config, _EVALUATED))
+    advise(config, recipe, architecture, data, split, tasks, world)
     seen = schedule.total_steps * global_size
     survey = world.on_main(lambda: survey_data(config, recipe, data, evaluations, checkpoint, seen))
     plan = RunPlan(
-        config, recipe, folder, data, split, memory, schedule, loss, evaluations, checkpoint, start, best, survey
+        config,
+        recipe,
+        folder,
+        data,
+        split,
+        memory,
+        schedule,
+        loss,
+        evaluations,
+        checkpoint,
+        start,
+        best,
+        survey,
+        unopened,
     )
     cache_indexed_shards(config, data, plan.total_samples, world_size)
     _warn_of_poor_choices(plan)

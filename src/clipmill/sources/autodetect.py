@@ -21,7 +21,7 @@ from clipmill.sources.file_list import FileList, is_image_name
 from clipmill.sources.image_folders import list_images
 from clipmill.sources.imported import ImportedSource
 from clipmill.sources.records import Team
-from clipmill.sources.shard_set import ShardSet, is_dry_run, open_shard_set
+from clipmill.sources.shard_set import NeedsDownloadError, ShardSet, is_dry_run, open_shard_set
 from clipmill.sources.stream import Stream, open_stream_source
 from clipmill.sources.table_files import tables_at
 from clipmill.sources.tables import READERS, list_tables
@@ -109,6 +109,8 @@ def _list_files(name: str, listing: FileList, options: DataOptions) -> None:
     place = place_of(name)
     if holds_shards(name):
         tars = find_shards(name, compressed=True)
+        if listing.is_for_evaluation:
+            refuse_download(tars, None)
         # Several tars are one tree, with a folder for each.
         root = tars[0] if len(tars) == 1 else os.path.dirname(min(tars))
         while not all(f"{tar}/".startswith(root.rstrip("/") + "/") for tar in tars):
@@ -184,6 +186,14 @@ def _find(name: str, order: str | None, options: ReadOptions) -> ShardCatalog | 
             f"The indexed order needs indexes, and a dry run downloads no shard. Run `clipmill index` on {name}."
         )
     return ShardCatalog.from_manifests(shards, manifests)
+
+
+def refuse_download(shards: Sequence[str], cache: str | None) -> None:
+    """In a dry run, for shards that are to be read by position."""
+    if not (is_dry_run() and shards and is_url(shards[0])) or _are_indexed(shards, cache):
+        return
+    if isinstance(statuses_of(shards[:1])[0], Status):  # a missing one gets its usual error
+        raise NeedsDownloadError(f"{shards[0]} has no index, and a dry run downloads no shard")
 
 
 def _are_indexed(shards: Sequence[str], cache: str | None) -> bool:

@@ -8,7 +8,7 @@ from clipmill.options.import_paths import DATASET
 from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.manifest import ManifestCache
 from clipmill.shards.patterns import PIPE, find_shards, first_compressed
-from clipmill.sources.autodetect import holds_shards, open_file_list
+from clipmill.sources.autodetect import holds_shards, open_file_list, refuse_download
 from clipmill.sources.captions import Captions
 from clipmill.sources.clip_benchmark import shards_to_score, stated_type
 from clipmill.sources.imported import ImportedSource
@@ -58,6 +58,7 @@ def _open_part(name: str, has_layout: bool, captions: Captions, options: TaskOpt
         listing = open_file_list(name, with_val_split(options), is_for_evaluation=True)
         listing.check(options.max_damaged_fraction)
         return listing
+    refuse_download(catalog.shards, options.index_cache)
     return open_tars(
         catalog,
         captions.members,

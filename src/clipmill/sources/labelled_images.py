@@ -12,7 +12,7 @@ from clipmill.options.common import TaskOptions
 from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.members import NeededMembers
 from clipmill.shards.patterns import find_shards
-from clipmill.sources.autodetect import holds_shards, open_file_list
+from clipmill.sources.autodetect import holds_shards, open_file_list, refuse_download
 from clipmill.sources.clip_benchmark import read_class_names, read_lines, shards_to_score, stated_type
 from clipmill.sources.file_list import IMAGE_EXTENSIONS
 from clipmill.sources.records import Record, Source, Team
@@ -87,6 +87,7 @@ def open_labelled(
     member = member or ("npy" if kind == "multilabel" else "cls")
     needed = NeededMembers(IMAGE_EXTENSIONS, (member,), cure=f"Each image needs its label in a .{member} member")
     shards = shards_to_score(root) if root.is_dir() else find_shards(path)
+    refuse_download(shards, options.index_cache)
     source = open_tars(ShardCatalog.from_manifests(shards), needed, team, cache=options.index_cache)
     templates = list(filter(None, read_lines(root / "zeroshot_classification_templates.txt")))
     return LabelledImages(root.name, source, class_names, templates, is_multilabel=kind == "multilabel")

@@ -49,6 +49,10 @@ _OR_ALLOW_DAMAGE = "or pass --allow-damaged-shards to use what is left."
 _is_dry_run = ContextVar("is_dry_run", default=False)
 
 
+class NeedsDownloadError(InputError):
+    """A dry run cannot open this data."""
+
+
 @contextlib.contextmanager
 def dry_run() -> Iterator[None]:
     """Within this, no shard is downloaded. What only the shards can tell is estimated."""
@@ -138,7 +142,11 @@ class ShardSet:
 
     def refuse_damage(self, shard: int, damage: str) -> None:
         if not self.options.allow_damaged_shards:
-            raise ClipmillError(f"{self.names[shard]} is damaged: it {damage}. Restore it, {_OR_ALLOW_DAMAGE}")
+            self.shards.forget(shard)  # only this copy may be damaged: `curl -s` passes on an error page
+            raise ClipmillError(
+                f"{self.names[shard]} is damaged: it {damage}. Restore it, {_OR_ALLOW_DAMAGE} "
+                "A run that has begun goes on only while the shard keeps its size."
+            )
 
     def _listed(self) -> tuple[NDArray[np.int64], list[CountReader]]:
         """What one file says of all shards, and the kinds of files that some of the others have."""
