@@ -79,4 +79,5 @@ def test_it_copies_no_frozen_weights_and_reads_nothing_from_the_device():
 def test_the_memory_estimate_includes_it(runs, cli):
     [plain], [averaged] = (cli(*runs.words(ema_decay=decay), "--dry-run", "--json") for decay in (None, DECAY))
     parameters = sum(weight.numel() for weight in clipmill.load(runs.options["model"]).model.parameters())
-    assert (averaged["estimated_memory_gib"] - plain["estimated_memory_gib"]) * 2**30 == pytest.approx(4 * parameters)
+    # On a CPU, the copy that a checkpoint is written from has it too.
+    assert (averaged["estimated_memory_gib"] - plain["estimated_memory_gib"]) * 2**30 == pytest.approx(8 * parameters)

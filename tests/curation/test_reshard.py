@@ -161,7 +161,7 @@ def test_only_the_kept_samples_are_read(cli, words, pool, monkeypatch):
     cli("index", pool)
     sizes, read = [], pool_module.read_ranges
     monkeypatch.setattr(
-        pool_module, "read_ranges", lambda p, spans, _: sizes.extend(b - a for a, b in spans) or read(p, spans)
+        pool_module, "read_ranges", lambda p, spans, like: sizes.extend(b - a for a, b in spans) or read(p, spans)
     )
     cli(*words("out", "-j", 1))
     assert 0 < sum(sizes) < 13 / 35 * sum(path.stat().st_size for path in pool.glob("*.tar"))

@@ -64,7 +64,7 @@ def test_the_run_folder_and_its_config_repeat_the_run(runs):
     job = runs.finish(log_every_n_steps=3, report_to="tensorboard,wandb", aug_cfg="scale=(0.5,1)")
     folder = runs.output_dir / "run"
     assert job.stdout == f"{folder}\n"
-    assert "text tower   fast" in job.stderr
+    assert re.search("text tower +fast", job.stderr)
     assert "\x1b" not in job.stderr
     assert list(runs.series(key="samples_seen").items()) == [(3, 36), (6, 72), (8, 96)]
     assert all(runs.lines()[0][key] > 0 for key in ("loss", "lr", "grad_norm", "samples_per_second", "data_wait"))

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -269,7 +270,7 @@ def test_a_stored_gallery_keeps_its_colour_keys(tmp_path, cli):
     cli("report", tmp_path / "run", "-o", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert 'class="cards wide"' in page
-    assert '<i style="background: #f22424"></i><span dir="auto">&lt;b&gt;: 1%' in page
+    assert re.search(r'<i style="background: #f22424"></i>\s*<span dir="auto">&lt;b&gt;: 1%', page)
 
 
 def test_a_run_from_bare_weights_keeps_them_as_its_teacher(runs, jobs, tmp_path):

@@ -7,12 +7,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 _STEP_LINE = re.compile(r"^step \d+/|Train Epoch: ")
 _ENOUGH_SAMPLES = 10_000_000
 _COMMANDS = {
-    "clipmill": ["clipmill", "train"],
+    "clipmill": ["clipmill", "train", "--save-every-minutes=0"],
     "transformers": ["tools.bench.transformers_loop"],
     "open_clip": [
         *("open_clip_train.main", "--dataset-resampled", f"--log-metric-every-n-steps={_ENOUGH_SAMPLES}"),
@@ -60,29 +62,51 @@ def with_peer_packages(folder: str) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))}
 
 
-def samples_per_second(side: str, job: Job) -> float:
-    """The steady rate: start-up and the first steps are left out, and the run is ended before it saves."""
+class Launch:
+    """A trainer that runs only while it is being timed."""
+
+    def __init__(self, process: subprocess.Popen[str], job: Job) -> None:
+        self._process, self._job = process, job
+        self._output: list[str] = []
+
+    def samples_per_second(self) -> float:
+        job = self._job
+        samples = job.timed_lines * job.steps_between_lines * job.batch_size * job.micro_batches
+        return samples / self.run_for(job.timed_lines)
+
+    def run_for(self, lines: int) -> float:
+        """Returns the seconds. Its loader's workers are stopped with it, so their time counts too."""
+        assert self._process.stdout
+        start = time.perf_counter()
+        os.killpg(self._process.pid, signal.SIGCONT)
+        for line in self._process.stdout:
+            self._output.append(line)
+            if _STEP_LINE.search(line):
+                lines -= 1
+            if not lines:
+                os.killpg(self._process.pid, signal.SIGSTOP)
+                return time.perf_counter() - start
+        sys.exit(f"{self._process.args!r} failed:\n{''.join(self._output[-30:])}")
+
+
+@contextmanager
+def launched(side: str, job: Job) -> Iterator[Launch]:
+    """Past its start-up and its first steps. It is ended before it saves."""
     program, flags = ("clipmill", job.own_flags) if side == "clipmill" else (job.peer, job.peer_flags)
-    words = [*_COMMANDS[program], *job.flags(), *flags]
     environment = with_peer_packages(job.peer_packages) if program == "open_clip" else dict(os.environ)
     with tempfile.TemporaryDirectory() as logs:
-        command = [sys.executable, "-u", "-m", *words, f"--logs={logs}"]
-        arrivals = _time_step_lines(command, environment, job.warm_up_lines + job.timed_lines)
-    samples = job.timed_lines * job.steps_between_lines * job.batch_size * job.micro_batches
-    return samples / (arrivals[-1] - arrivals[job.warm_up_lines - 1])
+        command = [sys.executable, "-u", "-m", *_COMMANDS[program], *job.flags(), *flags, f"--logs={logs}"]
+        with subprocess.Popen(
+            command, env=environment, text=True, process_group=0, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as process:
+            try:
+                launch = Launch(process, job)
+                launch.run_for(job.warm_up_lines)
+                yield launch
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
-def _time_step_lines(command: list[str], environment: dict[str, str], count: int) -> list[float]:
-    arrivals, output = [], []
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, env=environment, text=True, process_group=0, **pipes) as job:  # type: ignore[call-overload]
-        try:
-            for line in job.stdout:
-                output.append(line)
-                if _STEP_LINE.search(line):
-                    arrivals.append(time.perf_counter())
-                if len(arrivals) == count:
-                    return arrivals
-        finally:
-            os.killpg(job.pid, signal.SIGKILL)
-    sys.exit(f"{' '.join(command)} failed:\n{''.join(output[-30:])}")
+def samples_per_second(side: str, job: Job) -> float:
+    with launched(side, job) as launch:
+        return launch.samples_per_second()

@@ -8,6 +8,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -60,7 +61,7 @@ class Bench:
         if not shutil.which("minio"):
             print("from MinIO: not run, because `minio` is not on the PATH (make .minio/bin/minio)")
             return
-        local = replace(self._negligible, own_flags=("--read-run=32",))
+        local = replace(self._negligible, own_flags=("--read-run=32", "--data-order=indexed"))
         shards, keys = (
             Path(local.shards),
             dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], secrets.token_hex()),
@@ -108,7 +109,13 @@ class Bench:
         return 1000 * seconds, memory
 
     def _compare_rates(self, label: str, job: Job) -> None:
-        self._compare(lambda side: (end_to_end.samples_per_second(side, job),), (f"{label}, samples/s", True))
+        row = f"{label}, samples/s", True
+        if job.device == "cuda":  # which need not have room for both
+            self._compare(lambda side: (end_to_end.samples_per_second(side, job),), row)
+            return
+        with ExitStack() as stack:
+            launches = {side: stack.enter_context(end_to_end.launched(side, job)) for side in SIDES}
+            self._compare(lambda side: (launches[side].samples_per_second(),), row)
 
     def _compare(self, measure: Callable[[str], tuple[float, ...]], *rows: tuple[str, bool]) -> None:
         """Print a row for each number that `measure` returns; each row has a label, and says if more is better."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from tools.bench.end_to_end import Job
 
@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 ROWS = {
     "vit-b-32": Row("ViT-B-32", 1),
-    "vit-b-32-datacomp": Row("ViT-B-32", 1 / 4, 8, _SIGMOID, _CHECKPOINTS),
+    "vit-b-32-datacomp": Row("ViT-B-32", 1 / 8, 8, _SIGMOID, _CHECKPOINTS),
     "siglip": Row(_SIGLIP_FOR_OPEN_CLIP, 1 / 16, 8, _SIGMOID),
     "siglip-checkpointing": Row(_SIGLIP_FOR_OPEN_CLIP, 1 / 16, 8, _SIGMOID, _CHECKPOINTS),
     "vit-l-14": Row("ViT-L-14", 1 / 32, 8, _SIGMOID),
@@ -56,15 +56,14 @@ def job_of(row: Row, usual: Job, folder: Path) -> Job:
         own_flags=(*usual.own_flags, *row.flags, *row.own_flags),
         peer_flags=(*usual.peer_flags, *row.flags, *row.peer_flags),
     )
-    if job.device == "cpu":  # where a step takes many seconds
-        return replace(job, warm_up_lines=1, timed_lines=1 if row.micro_batches > 1 else 3)
-    return job
+    return replace(job, timed_lines=1) if job.device == "cpu" else job  # where a step takes many seconds
 
 
 def _model_of(row: Row, folder: Path) -> str:
     if row.model == _SIGLIP_FOR_OPEN_CLIP:  # its configuration and tokenizer, without the weights
-        files = snapshot_download(row.model, allow_patterns="*.json", local_dir=folder / "vit-b-16-siglip")
-        return f"local-dir:{files}"
+        for name in ("open_clip_config.json", "tokenizer.json", "tokenizer_config.json"):
+            hf_hub_download(row.model, name, local_dir=folder / "vit-b-16-siglip")
+        return f"local-dir:{folder / 'vit-b-16-siglip'}"
     return _exported_clip(folder / "clip-vit-b-32") if row.model == _EXPORTED_CLIP else row.model
 
 

@@ -133,7 +133,7 @@ class DataOptions(Options):
         None, "Number of neighbouring samples that are read together (default: 1, up to 32 in a bucket)", fixed=True
     )
     stream: bool = option(False, "Read shards whole, in the lane order (default: for remote shards without an index)")
-    data_order: DataOrder | None = option(None, "indexed is a global shuffle, and lanes is the same as --stream")
+    data_order: DataOrder | None = option(None, "Order of the data: indexed is a global shuffle, lanes is --stream")
     lanes: PositiveCount | None = option(None, "Lanes of the lane order (default: 4 for each rank)", fixed=True)
     shuffle_block: PositiveCount | None = option(
         None, "Samples that each lane shuffles together (default: 8,192 or a shard, less in a small cache)", fixed=True
