@@ -46,7 +46,9 @@ class BatchSplit:
         """To follow the estimate in the start-up summary."""
         text = ""
         if self.recompute:
-            text += f", with activation checkpointing for {self.recomputed_share:.0%} of the blocks"
+            text += ", with activation checkpointing"
+        if self.recompute and self.recomputed_share < 1:
+            text += f" for {self.recomputed_share:.0%} of a fast tower's blocks"
         if self.kept_graphs > 1:
             text += f"; {self.kept_graphs} micro-batches keep their activations"
         return text

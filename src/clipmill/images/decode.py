@@ -20,8 +20,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG200
 _HEIC_MARKS = tuple(b"ftyp" + brand for brand in (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1"))
 # Pillow's own limit on a PNG's colour profile or text is 1 MiB, and a printer's profile is larger.
 _MAX_PNG_METADATA = 1 << 25
-# JFIF, quantisation and Huffman tables, and the frame headers of baseline and progressive pictures.
-_PLAIN_SEGMENTS = {b"\xff\xe0", b"\xff\xdb", b"\xff\xc4", b"\xff\xc0", b"\xff\xc2"}
+# JFIF, comments, restart intervals, quantisation and Huffman tables, and baseline and progressive frame headers.
+_PLAIN_SEGMENTS = {b"\xff\xe0", b"\xff\xfe", b"\xff\xdd", b"\xff\xdb", b"\xff\xc4", b"\xff\xc0", b"\xff\xc2"}
 _NEARLY_WHITE = 224
 _VANISHING_SHARE = 0.98
 
