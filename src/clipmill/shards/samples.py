@@ -1,7 +1,6 @@
 """Reading samples from byte ranges of a tar, without the large members that nobody asks for."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from clipmill.errors import ClipmillError
@@ -25,15 +24,27 @@ class Span(NamedTuple):
         return self.end - self.start > self.samples * LARGE_MEMBER_BYTES
 
 
+class _Unread(NamedTuple):
+    read: ReadRanges
+    start: int
+    size: int
+
+    def first(self, size: int) -> bytes:
+        [data] = self.read([(self.start, self.start + size)])
+        if len(data) < size:
+            raise ClipmillError("A shard was cut short while it was in use. Restore it to continue this job.")
+        return data
+
+
 class LazyMembers(Mapping[str, bytes]):
     """A sample's members, of which the large ones are read each time that they are asked for."""
 
-    def __init__(self, members: Mapping[str, bytes | Callable[[], bytes]]) -> None:
+    def __init__(self, members: Mapping[str, bytes | _Unread]) -> None:
         self.stored = members
 
     def __getitem__(self, extension: str) -> bytes:
         member = self.stored[extension]
-        return member if isinstance(member, bytes) else member()
+        return member if isinstance(member, bytes) else member.first(member.size)
 
     def __contains__(self, extension: object) -> bool:
         return extension in self.stored
@@ -54,6 +65,15 @@ def without_member(members: Mapping[str, bytes], extension: str) -> Mapping[str,
     if isinstance(members, LazyMembers):
         return LazyMembers({name: each for name, each in members.stored.items() if name != extension})
     return {name: data for name, data in members.items() if name != extension}
+
+
+def member_openings(members: Mapping[str, bytes]) -> Iterator[tuple[str, int, bytes]]:
+    """Each member's extension, its size, and at least its first `LARGE_MEMBER_BYTES`."""
+    for name, member in (members.stored if isinstance(members, LazyMembers) else members).items():
+        if isinstance(member, bytes):
+            yield name, len(member), member
+        else:
+            yield name, member.size, member.first(LARGE_MEMBER_BYTES)
 
 
 def read_samples(
@@ -94,18 +114,11 @@ def _walk(read: ReadRanges, span: Span, images: Sequence[str]) -> Iterator[tuple
     for sample in group_samples(with_small_data()):
         present = [member.extension for member in sample]
         image = next((name for name in images if name in present), None)
-        members: dict[str, bytes | Callable[[], bytes]] = {}
+        members: dict[str, bytes | _Unread] = {}
         for member in sample:
-            later = partial(_read_member, read, span.start + member.data_start, member.size)
+            later = _Unread(read, span.start + member.data_start, member.size)
             if member in small:
                 members[member.extension] = small.pop(member)
             else:
-                members[member.extension] = later() if member.extension == image else later
+                members[member.extension] = later.first(later.size) if member.extension == image else later
         yield sample[0].key, LazyMembers(members)
-
-
-def _read_member(read: ReadRanges, start: int, size: int) -> bytes:
-    [data] = read([(start, start + size)])
-    if len(data) < size:
-        raise ClipmillError("A shard was cut short while it was in use. Restore it to continue this job.")
-    return data

@@ -15,12 +15,13 @@ from clipmill.options.common import DataOptions
 from clipmill.seeds import derive_seed
 from clipmill.shards.members import NeededMembers, split_extensions
 from clipmill.sources.records import Record
+from clipmill.sources.uids import ADDED
 from clipmill.text_files import decode_caption
 
 MAX_CAPTION_CHARACTERS = 100_000
 TEXT_MEMBER = "txt"  # as a key of --json-text-key
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'", re.DOTALL)
-_OWN_KEYS = "caption keys"  # a member that no tar has
+_OWN_KEYS = f"{ADDED}caption keys"
 
 
 @dataclass(frozen=True)
