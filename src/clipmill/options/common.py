@@ -75,6 +75,9 @@ class ModelOptions(Options):
         None, "Input size in pixels: one number, or height and width", min_length=1, max_length=2
     )
     force_context_length: PositiveCount | None = option(None, "Maximum number of tokens in a caption")
+    keep_text_positions: PositiveCount | None = option(
+        None, "At a new context length, keep the first N text positions and stretch the rest. Long-CLIP keeps 20"
+    )
     force_quick_gelu: bool = option(False, "Use the QuickGELU activation, which OpenAI's weights need")
     force_patch_dropout: ProperShare | None = option(None, "Fraction of image patches to drop in training")
     force_custom_text: bool = option(False, "Build the text tower as a module of its own")
