@@ -131,6 +131,9 @@ class DataOptions(Options):
     )
     aug_ramp_start: Amount | None = option(None, "Augment nothing before this epoch, and gradually more after it")
     aug_ramp_epochs: Amount | None = option(None, "Epochs until --aug-cfg has its full strength (default: the rest)")
+    views: PositiveCount | None = option(
+        None, "Give each picture K fixed augmentations, so that frozen features can be cached", le=1024
+    )
     scaled_decoding: bool = option(False, "Decode large JPEGs at a reduced size. It is faster, but changes the pixels")
     read_run: PositiveCount | None = option(
         None, "Number of neighbouring samples that are read together (default: 1, up to 32 in a bucket)", fixed=True

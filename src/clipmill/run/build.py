@@ -10,6 +10,7 @@ from torch import Tensor
 
 from clipmill.checkpoint.download import fetch
 from clipmill.contracts import Augmenting, Objective, ParameterGroup, TrainState, Weights
+from clipmill.data.views import FixedViews
 from clipmill.distributed import World
 from clipmill.engine.ema import EMA
 from clipmill.engine.fsdp import WholeCopy, shard
@@ -58,6 +59,8 @@ def build_run(plan: RunPlan, world: World) -> BuiltRun:
     method = plan.recipe.build(config, built)
     if plan.ramp and not isinstance(method.transform, Augmenting):
         raise InputError(f"--aug-ramp-start and --aug-ramp-epochs do not apply to --recipe {config.recipe}.")
+    if config.views:
+        method = replace(method, transform=FixedViews(method.transform, config.views))
     weights = Weights(built.model, method.objective.to(world.device).train())
     is_sharded = config.fsdp and world.is_distributed
     copy = WholeCopy(built.model) if is_sharded or config.ema_decay else None

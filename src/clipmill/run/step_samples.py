@@ -10,6 +10,7 @@ from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Json
 from clipmill.data.loader import read_rows
 from clipmill.data.ramp import weakened
+from clipmill.data.views import seed_of_visit
 from clipmill.errors import InputError
 from clipmill.options.base import RawOptions
 from clipmill.options.import_paths import DATASET, is_import_path, permitted
@@ -51,6 +52,7 @@ def list_samples(run: Place, step: int, overrides: RawOptions, allowed: Sequence
     in_step = config.model_copy(update={"aug_cfg": weakened(config.aug_cfg, ramp(step - 1) if ramp else 1)})
 
     def describe(record: Record, seed: int) -> Json:
+        seed = seed_of_visit(record, seed, config.views)
         return {"key": record.key, "shard": record.origin, **recipe.describe_sample(in_step, record, seed)}
 
     entries: list[Json] = []
