@@ -1,52 +1,50 @@
-"""Distillation: the contrastive loss, plus a frozen teacher's opinion of which pairs match."""
+"""Distillation: the contrastive loss, plus frozen teachers' opinions of which pairs match."""
 
+import math
+from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor, nn
 
-from clipmill.contracts import Batch, Objective, Outputs
+from clipmill.contracts import Batch, Objective, Outputs, Transform
 from clipmill.data.pair_transform import Pair, PairTransform
-from clipmill.losses.by_rows import sum_over_rows
+from clipmill.losses.distillation import Embedded, distillation_loss
 from clipmill.recipes.contrastive.options import ContrastiveOptions
+from clipmill.recipes.recipe import Method
 from clipmill.recipes.shared.adapt import pair_transform
 from clipmill.recipes.shared.teacher import build_teacher
 from clipmill.sources.records import Record
 from clipmill.towers.dual_encoder import Towers
 
-_TEACHER = "teacher/"
-_PARTS = ("images", "texts", "scale")
+TEACHER = "teacher/"  # before the names of a batch's entries that are not the student's
 
 
 class Distillation(Objective):
+    """The teachers' entries of a prepared batch go to the joint loss as features."""
+
     one_row_per_sample = True
 
-    def __init__(self, student: Objective, teacher: Towers) -> None:
+    def __init__(self, student: Objective, weights: Sequence[float]) -> None:
         super().__init__()
         self.student = student
-        self._teacher = (teacher.eval().requires_grad_(False),)  # in a tuple, out of sight of DDP and FSDP
+        self.contrastive_weight, self.distillation_weight = weights
+
+    @abstractmethod
+    def teachers_in(self, features: dict[str, Tensor]) -> list[Embedded]: ...
 
     def prepare(self, batch: Batch) -> Batch:
-        [teacher] = self._teacher
-        inputs = {name.removeprefix(_TEACHER): tensor for name, tensor in batch.items() if name.startswith(_TEACHER)}
-        if teacher.model.logit_scale.device != (device := next(iter(inputs.values())).device):
-            teacher.to(device)
-        features = teacher.features(inputs)
-        features["scale"] = teacher.model.logit_scale.exp().expand(len(features["images"]))
-        own = {name: tensor for name, tensor in batch.items() if not name.startswith(_TEACHER)}
-        return own | {_TEACHER + name: feature for name, feature in features.items()}
+        return self.student.prepare(_own_part(batch)) | _teachers_part(batch)
 
     def forward(self, batch: Batch) -> Outputs:
         features, sums = self.student(batch)
-        return Outputs(features | {_TEACHER + name: batch[_TEACHER + name] for name in _PARTS}, sums)
+        return Outputs(features | _teachers_part(batch), sums)
 
     def joint_loss(self, features: dict[str, Tensor], rows: range) -> Tensor:
-        student, teacher = (
-            (features[f"{side}images"], features[f"{side}texts"], features[f"{side}scale"][0])
-            for side in ("", _TEACHER)
-        )
-        return self.student.joint_loss(features, rows) + distillation_loss(student, teacher, rows)
+        contrastive = self.student.joint_loss(features, rows) if self.contrastive_weight else 0
+        student = Embedded(features["images"], features["texts"], features["scale"][0])
+        distillation = distillation_loss(student, self.teachers_in(features), rows)
+        return self.contrastive_weight * contrastive + self.distillation_weight * distillation
 
     def sharding_units(self) -> Sequence[nn.Module]:
         return self.student.sharding_units()
@@ -56,6 +54,24 @@ class Distillation(Objective):
 
     def gauges(self) -> dict[str, Tensor]:
         return self.student.gauges()
+
+
+class LiveDistillation(Distillation):
+    def __init__(self, student: Objective, weights: Sequence[float], teacher: Towers, scale: float) -> None:
+        super().__init__(student, weights)
+        self._teacher = (teacher.eval().requires_grad_(False),)  # in a tuple, out of sight of DDP and FSDP
+        self._scale = scale
+
+    def prepare(self, batch: Batch) -> Batch:
+        [teacher] = self._teacher
+        inputs = {name.removeprefix(TEACHER): tensor for name, tensor in _teachers_part(batch).items()}
+        if teacher.model.logit_scale.device != (device := next(iter(inputs.values())).device):
+            teacher.to(device)
+        features = {TEACHER + name: feature for name, feature in teacher.features(inputs).items()}
+        return super().prepare(_own_part(batch) | features)
+
+    def teachers_in(self, features: dict[str, Tensor]) -> list[Embedded]:
+        return [Embedded(features[f"{TEACHER}images"], features[f"{TEACHER}texts"], self._scale)]
 
 
 @dataclass(frozen=True)
@@ -71,31 +87,38 @@ class WithTeacher:
 
     def collate(self, samples: Sequence[tuple[Pair, Pair]]) -> Batch:
         own, theirs = zip(*samples, strict=True)
-        for_teacher = {_TEACHER + name: part for name, part in self.teacher.collate(theirs).items()}
+        for_teacher = {TEACHER + name: part for name, part in self.teacher.collate(theirs).items()}
         return self.student.collate(own) | for_teacher
 
     def at_strength(self, strength: float) -> "WithTeacher":
         return WithTeacher(self.student.at_strength(strength), self.teacher.at_strength(strength))
 
 
-def add_teacher(
-    objective: Objective, transform: PairTransform, config: ContrastiveOptions
-) -> tuple[Distillation, WithTeacher]:
+def with_live_teacher(method: Method, config: ContrastiveOptions) -> Method:
+    assert isinstance(method.transform, PairTransform)
     built = build_teacher(config, config.cache_dir)
     teacher = Towers(built.model, built.preprocess, built.tokenizer, fast=config.fast_towers)
-    return Distillation(objective, teacher), WithTeacher(transform, pair_transform(config, built, teacher))
+    [scale] = config.distill_logit_scale or [built.model.logit_scale.detach().exp().item()]
+    objective = LiveDistillation(method.objective, config.distill_loss_weights, teacher, scale)
+    transform = WithTeacher(method.transform, pair_transform(config, built, teacher))
+    return distilled(method, objective, transform, {"teacher": f"{config.distill_model}, logit scale {scale:.4g}"})
 
 
-def distillation_loss(
-    student: tuple[Tensor, Tensor, Tensor], teacher: tuple[Tensor, Tensor, Tensor], rows: range
-) -> Tensor:
-    """Cross-entropy against the teacher's softmax, in both directions. Each side is images, texts and a scale."""
+def distilled(method: Method, objective: Distillation, transform: Transform, summary: dict[str, str]) -> Method:
+    contrastive, distillation = objective.contrastive_weight, objective.distillation_weight
+    weights = {"distillation": f"{contrastive:g} x contrastive + {distillation:g} x distillation"}
+    return replace(
+        method,
+        objective=objective,
+        transform=transform,
+        chance_loss=lambda size: contrastive * method.chance_loss(size) + distillation * math.log(size),
+        summary=method.summary | summary | weights,
+    )
 
-    def summed(own: slice) -> Tensor:
-        ours, theirs = (
-            torch.cat([scale * images[own] @ texts.T, scale * texts[own] @ images.T])
-            for images, texts, scale in (student, teacher)
-        )
-        return -(theirs.detach().softmax(1) * ours.log_softmax(1)).sum()
 
-    return sum_over_rows(summed, rows, len(student[0])) / (2 * len(student[0]))
+def _own_part(batch: Batch) -> Batch:
+    return {name: tensor for name, tensor in batch.items() if not name.startswith(TEACHER)}
+
+
+def _teachers_part(batch: Batch) -> Batch:
+    return {name: tensor for name, tensor in batch.items() if name.startswith(TEACHER)}

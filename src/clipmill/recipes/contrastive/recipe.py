@@ -16,7 +16,7 @@ from clipmill.models.footprint import Footprint
 from clipmill.options.base import refuse_changed
 from clipmill.recipes.contrastive.best_matches import best_matches
 from clipmill.recipes.contrastive.coca import check_coca_options, with_caption_loss
-from clipmill.recipes.contrastive.distillation import add_teacher
+from clipmill.recipes.contrastive.distillation import with_live_teacher
 from clipmill.recipes.contrastive.grouped_pairs import survey_pairs, with_groups
 from clipmill.recipes.contrastive.options import CocaOptions, ContrastiveOptions
 from clipmill.recipes.contrastive.poor_choices import poor_choices
@@ -81,6 +81,8 @@ def _build(config: ContrastiveOptions, built: BuiltModel) -> Method:
     method = _method(config, built)
     if is_generative(built.architecture):
         method = with_caption_loss(method, built, config)
+    if config.distill_model:
+        method = with_live_teacher(method, config)
     return with_groups(method, config)
 
 
@@ -89,14 +91,7 @@ def _method(config: ContrastiveOptions, built: BuiltModel) -> Method:
     objective = Contrastive(adapted.towers, siglip=bool(config.siglip))
     transform = pair_transform(config, built, adapted.towers)
     chance_loss = _siglip_chance_loss if config.siglip else math.log
-    if not config.distill_model:
-        return Method(objective, transform, adapted.parameter_groups, chance_loss, adapted.summary)
-    return Method(
-        *add_teacher(objective, transform, config),
-        adapted.parameter_groups,
-        lambda batch_size: chance_loss(batch_size) + math.log(batch_size),
-        adapted.summary | {"teacher": config.distill_model},
-    )
+    return Method(objective, transform, adapted.parameter_groups, chance_loss, adapted.summary)
 
 
 def _siglip_chance_loss(batch_size: int) -> float:
