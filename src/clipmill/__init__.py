@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from clipmill.config.scales import available_scales, get_scale_config
     from clipmill.config.train_config import TrainConfig
+    from clipmill.data.sweep import StoreResult
     from clipmill.errors import ClipmillError, InputError
+    from clipmill.run.embed import embed
     from clipmill.run.load import LoadedModel, load
     from clipmill.run.trainer import RunResult, train
     from clipmill.towers.dense import DenseTower
@@ -21,8 +23,10 @@ __all__ = [
     "InputError",
     "LoadedModel",
     "RunResult",
+    "StoreResult",
     "TrainConfig",
     "available_scales",
+    "embed",
     "get_scale_config",
     "load",
     "train",
@@ -34,8 +38,10 @@ _HOMES = {
     "InputError": "errors",
     "LoadedModel": "run.load",
     "RunResult": "run.trainer",
+    "StoreResult": "data.sweep",
     "TrainConfig": "config.train_config",
     "available_scales": "config.scales",
+    "embed": "run.embed",
     "get_scale_config": "config.scales",
     "load": "run.load",
     "train": "run.trainer",

@@ -21,6 +21,7 @@ COMMANDS = {
     "train": "train or resume a run",
     "eval": "measure zero-shot accuracy, retrieval or DataComp's suite",
     **{name: command.purpose for name, command in RECIPE_COMMANDS.items()},
+    "embed": "store the embeddings and scores of a data set",
     "export": "write a model as a folder that another library loads",
     "report": "draw one or several runs on a page",
     "samples": "list the samples of one step of a run",
@@ -29,7 +30,7 @@ COMMANDS = {
     "filter": "make a subset from DataComp's metadata",
     "inspect": "check data, and show what training will see",
     "index": "index shards ahead of training",
-    "submit": "send training, evaluation or resharding to SLURM",
+    "submit": "send training or another long command to SLURM",
     "supervise": "in a SLURM script, run a command and requeue the job when it should go on",
 }
 _HELP_FLAGS = {"-h", "--help"}
@@ -72,7 +73,7 @@ def _exit_code_of(words: list[str]) -> int:
 
 def build_parser(command: str) -> argparse.ArgumentParser:
     parser = _Parser(prog=f"clipmill {command}", description=COMMANDS[command], allow_abbrev=False)
-    _module_of(command).add_arguments(parser)
+    module_of(command).add_arguments(parser)
     return parser
 
 
@@ -83,9 +84,7 @@ def parse_command(command: str, words: list[str]) -> argparse.Namespace:
     own = [re.sub(r"^--\w[\w-]*(?==|$)", lambda flag: flag.group().replace("_", "-"), word) for word in words[:end]]
     asks_for_help = not _HELP_FLAGS.isdisjoint(own)
     if command in ("train", "demo") and (asks_for_help or _unknown_flags(own, parser)):
-        _module_of("train").add_flags_of_recipe(
-            parser, [word for word in own if word not in _HELP_FLAGS], asks_for_help
-        )
+        module_of("train").add_flags_of_recipe(parser, [word for word in own if word not in _HELP_FLAGS], asks_for_help)
     if unknown := _unknown_flags(own, parser):
         _refuse_flag(unknown[0], parser, command)
     return parser.parse_args(own + words[end:])
@@ -102,10 +101,10 @@ def _dispatch(words: list[str]) -> None:
         return
     if command not in COMMANDS:
         raise InputError(f"{command} is not a command.{did_you_mean(command, COMMANDS)} See `clipmill --help`.")
-    _module_of(command).run(parse_command(command, words))
+    module_of(command).run(parse_command(command, words))
 
 
-def _module_of(command: str) -> ModuleType:
+def module_of(command: str) -> ModuleType:
     return import_module(RECIPE_COMMANDS[command].module if command in RECIPE_COMMANDS else f"clipmill.cli.{command}")
 
 

@@ -37,6 +37,13 @@ def add_allow_import(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-import", action="append", default=[], metavar="PATH", help=purpose)
 
 
+def add_store_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    add = parser.add_argument
+    add("--data", required=required, help="Tar shards, a table or a folder of images. Join several with ::")
+    add("-o", "--output", required=required, metavar="DIR", help="Folder for the Parquet files, on disk or in a bucket")
+    add("--overwrite", action="store_true", help="Replace what an earlier command stored there")
+
+
 def add_reading_flags(parser: argparse.ArgumentParser, *others: str) -> None:
     parser.add_argument("--template", nargs="+", action="extend", metavar="TEXT", help="The same as --caption-template")
     add_flags(parser, *READING_OPTIONS, *others)

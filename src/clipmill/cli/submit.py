@@ -3,25 +3,27 @@ import sys
 from pathlib import Path
 
 from clipmill.cli import eval as evaluation
-from clipmill.cli import parse_command, reshard, train
+from clipmill.cli import module_of, parse_command, reshard, train
 from clipmill.cli.arguments import number_in
 from clipmill.cluster.submission import asks_for_gpus, fill_in, read_script, seconds_of, shipped_script, submit
 from clipmill.errors import InputError, did_you_mean
+from clipmill.registry import RECIPE_COMMANDS
 
-_SUBMITTABLE = ("train", "eval", "reshard")
+_FILL_A_STORE = ("embed", *(name for name, command in RECIPE_COMMANDS.items() if command.fills_a_store))
+_SUBMITTABLE = ("train", "eval", "reshard", *_FILL_A_STORE)
 _WARNING_SECONDS = 300
 _GPUS_PER_NODE = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] -- train|eval|reshard ..."
+    parser.usage = f"%(prog)s [options] -- {'|'.join(_SUBMITTABLE)} ..."
     add = parser.add_argument
     add("--nodes", type=number_in(1), metavar="N", help="Number of nodes (default: the script's, or 1)")
     add(
         "--gpus-per-node",
         type=number_in(0),
         metavar="G",
-        help=f"GPUs of each node, or 0 for the CPU (default: the script's, or {_GPUS_PER_NODE} to train, 1 for eval)",
+        help=f"GPUs of each node, or 0 for the CPU (default: the script's, or {_GPUS_PER_NODE}; 1 for eval, 0 to reshard)",
     )
     add("--partition", metavar="NAME", help="The SLURM partition to run in")
     add("--account", metavar="NAME", help="The SLURM account to charge")
@@ -38,22 +40,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--launcher", choices=("torchrun", "srun"), help="What starts a node's ranks (default: torchrun)")
     add("--script", type=Path, metavar="FILE", help="Use an edited copy of a script of slurm/")
     add("--dry-run", action="store_true", help="Print the filled-in script, and submit nothing")
-    add("words", nargs="*", metavar="COMMAND", help="The command to run: train, eval or reshard, with its options")
+    add("words", nargs="*", metavar="COMMAND", help="The command to run, with its options")
 
 
 def run(arguments: argparse.Namespace) -> None:
     command, *words = arguments.words or [""]
     if command not in _SUBMITTABLE:
         hint = did_you_mean(command, _SUBMITTABLE)
-        raise InputError(f"Give train, eval or reshard after --, as in `clipmill submit --nodes 2 -- train ...`.{hint}")
+        names = ", ".join(_SUBMITTABLE)
+        raise InputError(f"Give one of {names} after --, as in `clipmill submit --nodes 2 -- train ...`.{hint}")
     _check(command, parse_command(command, words), arguments.nodes or 1)
 
     variables = {
         "CLIPMILL_PYTHON": sys.executable,
         "CLIPMILL_LAUNCHER": arguments.launcher,
         "CLIPMILL_MAX_FAILURES": arguments.max_failures,
+        "CLIPMILL_COMMAND": command if command in _FILL_A_STORE else None,
     }
-    template = read_script(arguments.script or shipped_script(command))
+    template = read_script(arguments.script or shipped_script("embed" if command in _FILL_A_STORE else command))
     options = _sbatch_options(arguments, command, template)
     script = fill_in(template, options, {name: str(v) for name, v in variables.items() if v is not None}, words)
     print(script.rstrip("\n") if arguments.dry_run else submit(script, options))
@@ -65,6 +69,8 @@ def _check(command: str, arguments: argparse.Namespace, nodes: int) -> None:
         train.resolve_options(train.config_of(arguments))
     elif command == "eval":
         evaluation.config_of(arguments)
+    elif command in _FILL_A_STORE:
+        module_of(command).check(arguments)
     else:
         reshard.options_of(arguments)
         if nodes > 1 and (arguments.part or arguments.merge or arguments.overwrite):
@@ -74,7 +80,7 @@ def _check(command: str, arguments: argparse.Namespace, nodes: int) -> None:
 def _sbatch_options(arguments: argparse.Namespace, command: str, template: str) -> list[str]:
     gpus = arguments.gpus_per_node
     if gpus is None and not asks_for_gpus(template, arguments.sbatch):
-        gpus = {"train": _GPUS_PER_NODE, "eval": 1}.get(command)
+        gpus = {"eval": 1, "reshard": 0}.get(command, _GPUS_PER_NODE)
     values = {
         "nodes": arguments.nodes,
         "gpus-per-node": gpus or None,

@@ -1,6 +1,7 @@
 """Command-line flags, generated from the options. Only what was typed ends up in the namespace."""
 
 import argparse
+import copy
 from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -44,6 +45,13 @@ def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:
     """Give another command some of `train`'s flags."""
     for name in names:
         _add_flag(parser, name, TrainConfig.model_fields[name], hidden=False)
+
+
+def add_flag(parser: argparse.ArgumentParser, name: str, description: str) -> None:
+    """Likewise, for a flag whose meaning or default differs there."""
+    field = copy.copy(TrainConfig.model_fields[name])
+    field.description, field.default = description, None
+    _add_flag(parser, name, field, hidden=False)
 
 
 def typed_options(arguments: argparse.Namespace) -> dict[str, object]:

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from clipmill.contracts import Batch, Damage
+from clipmill.contracts import Batch, Damage, Json
 from clipmill.errors import ClipmillError
 from clipmill.options.base import RawOptions
 from clipmill.parallel import become_loader, exit_with_parent
@@ -29,14 +29,15 @@ _MAX_PIPED_BYTES = 1 << 20
 class Loaded:
     batch: Batch
     damaged: list[Damage]
+    notes: Sequence[Json] = ()  # which stay on the host
 
     def pin_memory(self) -> "Loaded":
-        return Loaded({name: tensor.pin_memory() for name, tensor in self.batch.items()}, self.damaged)
+        return Loaded({name: tensor.pin_memory() for name, tensor in self.batch.items()}, self.damaged, self.notes)
 
     def __reduce__(self) -> tuple[object, ...]:
         # A shared tensor costs a socket handshake and an open file; small ones are cheaper to copy.
         parts = {name: t.numpy() if t.nbytes <= _MAX_PIPED_BYTES else t for name, t in self.batch.items()}
-        return _rebuild, (parts, self.damaged)
+        return _rebuild, (parts, self.damaged, self.notes)
 
 
 @contextmanager
@@ -111,8 +112,8 @@ def _on_device(results: Iterator[Loaded], device: torch.device) -> Iterator[Load
         yield loaded
 
 
-def _rebuild(parts: dict[str, object], damaged: list[Damage]) -> Loaded:
-    return Loaded({name: torch.as_tensor(part) for name, part in parts.items()}, damaged)
+def _rebuild(parts: dict[str, object], damaged: list[Damage], notes: Sequence[Json]) -> Loaded:
+    return Loaded({name: torch.as_tensor(part) for name, part in parts.items()}, damaged, notes)
 
 
 def _unchanged(loaded: Job) -> Job:

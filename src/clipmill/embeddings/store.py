@@ -1,6 +1,7 @@
 """A store: Parquet files with a row for each sample, in the data's order, and a file that says where they came from."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -10,11 +11,10 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 from pydantic import BaseModel, JsonValue, ValidationError
 
+from clipmill.embeddings.source import StoredData, open_source
 from clipmill.errors import InputError, first_line
 from clipmill.options.common import ReadOptions
-from clipmill.sources.autodetect import open_pairs, open_pictures
-from clipmill.sources.mixture import open_parts
-from clipmill.sources.records import Alone, Chain, Source, Team
+from clipmill.sources.records import Alone, Source
 from clipmill.storage.files import entries_of
 from clipmill.storage.urls import Place, place_of
 
@@ -23,15 +23,6 @@ INFO_FILE = "_store.json"  # pandas and DuckDB pass over names that start with a
 ROWS_IN_A_GROUP = 1024
 StoreKind = Literal["embeddings", "captions"]
 _COMMANDS = {"embeddings": "embed", "captions": "caption"}
-
-
-class StoredData(BaseModel):
-    """The data set that a store covers."""
-
-    fingerprint: str
-    records: int
-    options: dict[str, JsonValue]  # of `ReadOptions`, where they are not at their defaults
-    needs_captions: bool = False  # if so, samples without a caption have no record number
 
 
 class StoredModel(BaseModel):
@@ -106,14 +97,13 @@ class Store:
     def batches(self, columns: Sequence[str], parts: Sequence[int] | None = None) -> Iterator[pyarrow.RecordBatch]:
         """The rows in order, some at a time."""
         for part in range(self.part_count) if parts is None else parts:
-            path = self.path_of(part)
-            try:
-                with path.open("rb") as stored, pyarrow.parquet.ParquetFile(stored) as file:
-                    for group in range(file.num_row_groups):
-                        yield from file.read_row_group(group, list(columns), use_threads=False).to_batches()
-            except (pyarrow.ArrowException, OSError) as error:
-                cure = f"Delete it, and run the same `clipmill {_COMMANDS[self.info.kind]}` command again"
-                raise InputError(f"{path} does not read as Parquet: {first_line(error)}. {cure}.") from None
+            with self._opened(part) as file:
+                for group in range(file.num_row_groups):
+                    yield from file.read_row_group(group, list(columns), use_threads=False).to_batches()
+
+    def table(self, part: int, columns: Sequence[str]) -> pyarrow.Table:
+        with self._opened(part) as file:
+            return file.read(list(columns), use_threads=False)
 
     def vectors(self, batch: pyarrow.RecordBatch | pyarrow.Table, column: str) -> NDArray[np.float32]:
         """A column of embeddings as a matrix. A sample without a caption has zeros for its text."""
@@ -127,15 +117,21 @@ class Store:
         """The samples that the `record` column numbers. `data` says where they are, if they have moved."""
         stored = self.info.data
         options = ReadOptions.model_validate(stored.options | ({"train_data": data} if data else {}))
-        source = open_source(options, Alone(), needs_captions=stored.needs_captions)
+        source, _ = open_source(options, Alone(), needs_captions=stored.needs_captions)
         if source.fingerprint != stored.fingerprint:
             raise InputError(f"{options.train_data} is not the data that {self.folder} was made from. Embed it again.")
         return source
 
+    @contextmanager
+    def _opened(self, part: int) -> Iterator[pyarrow.parquet.ParquetFile]:
+        path = self.path_of(part)
+        try:
+            with path.open("rb") as stored, pyarrow.parquet.ParquetFile(stored) as file:
+                yield file
+        except (pyarrow.ArrowException, OSError) as error:
+            cure = f"Delete it, and run the same `clipmill {_COMMANDS[self.info.kind]}` command again"
+            raise InputError(f"{path} does not read as Parquet: {first_line(error)}. {cure}.") from None
+
 
 class _Versioned(BaseModel):
     version: int
-
-
-def open_source(options: ReadOptions, team: Team, *, needs_captions: bool = False) -> Source:
-    return Chain(open_parts(options, team, open_pairs if needs_captions else open_pictures).sources)

@@ -6,12 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision.transforms import Compose
 
 from clipmill.contracts import Json
 from clipmill.errors import InputError
@@ -47,6 +49,11 @@ class BuiltModel(ABC):
     @abstractmethod
     def transform(self) -> Callable[[Image.Image], Tensor]:
         """The library's own evaluation transform, applied to the picture that a person sees."""
+
+    @property
+    def pixels(self) -> Callable[[Image.Image], Tensor]:
+        """The same, as a tower takes it: height x width x RGB, and in uint8 if the tower can do the rest."""
+        return Compose([self.transform, partial(torch.permute, dims=(1, 2, 0))])
 
     @abstractmethod
     def save_companions(self, folder: Path) -> Json:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import open_clip
 import torch
 from open_clip.tokenizer import DEFAULT_CONTEXT_LENGTH
@@ -40,6 +41,12 @@ class BuiltFromOpenClip(BuiltModel):
     def transform(self) -> Callable[[Image.Image], torch.Tensor]:
         return evaluation_transform(self.preprocess)
 
+    @property
+    def pixels(self) -> Callable[[Image.Image], torch.Tensor]:
+        *own, library = evaluation_transform(self.preprocess).transforms
+        *resizing, _to_tensor, _normalize = library.transforms
+        return Compose([*own, *resizing, np.array, torch.from_numpy])
+
     def save_companions(self, folder: Path) -> Json:
         architecture = as_json(self.architecture)
         if hasattr(self.tokenizer, "save_pretrained"):
@@ -47,7 +54,7 @@ class BuiltFromOpenClip(BuiltModel):
         return architecture
 
 
-def evaluation_transform(preprocess: Json) -> Callable[[Image.Image], torch.Tensor]:
+def evaluation_transform(preprocess: Json) -> Compose:
     settings = open_clip.transform.PreprocessCfg(**preprocess)
     shorten = partial(within_aspect, resize_mode=settings.resize_mode)
     return Compose([visible_rgb, shorten, open_clip.transform.image_transform_v2(settings, is_train=False)])

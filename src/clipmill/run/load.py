@@ -1,5 +1,7 @@
 """A model for use, from a run folder, a checkpoint or anything that `--model` takes."""
 
+import hashlib
+import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from clipmill.checkpoint.contents import EMA_WEIGHTS, Checkpoint
 from clipmill.checkpoint.discovery import ALONE, is_checkpoint_folder, open_named, open_newest
 from clipmill.config.train_config import TrainConfig
 from clipmill.distributed import World
+from clipmill.embeddings.store import StoredModel
 from clipmill.errors import InputError
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_model, is_from_transformers, rebuild_model
@@ -66,6 +69,15 @@ class OpenedModel:
         """The blend that the run's evaluations scored."""
         alpha = self.checkpoint.facts.config.get("alpha") if self.checkpoint else None
         return 1 if alpha is None else alpha
+
+    def describe(self) -> StoredModel:
+        """What a store keeps, to find this model again and to tell it from others."""
+        built = self.built
+        given = self.options.model_dump(mode="json", include=set(ModelOptions.model_fields), exclude_defaults=True)
+        options = {"model": str(self.checkpoint.path)} if self.checkpoint else given | {"model": self.options.model}
+        facts = json.dumps([digest_of(built.model), built.preprocess, _activations(built.model)], sort_keys=True)
+        digest = hashlib.sha256(facts.encode()).hexdigest()[:32]
+        return StoredModel(digest=digest, options=options, ema=self.weights_key == EMA_WEIGHTS)
 
     def mention_alpha(self) -> None:
         if self.own_alpha != 1:
@@ -151,6 +163,11 @@ def open_model(
     if built.weights is None:
         log.warning(f"{options.model} has random weights. Pass --pretrained, or give a run folder or a checkpoint.")
     return OpenedModel(built, None, options, cache_dir, key)
+
+
+def _activations(model: torch.nn.Module) -> list[str]:
+    """The same weights give other features with and without QuickGELU."""
+    return sorted({name for module in model.modules() if "GELU" in (name := type(module).__name__)})
 
 
 def _rebuild(checkpoint: Checkpoint, key: str, allowed: Sequence[str]) -> BuiltModel:

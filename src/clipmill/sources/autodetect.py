@@ -84,6 +84,7 @@ def open_file_list(
     needs_text: bool = True,
     names_are_prompts: bool = True,
     is_for_evaluation: bool = False,
+    keeps_uncaptioned: bool = False,
 ) -> FileList:
     """List a table, a folder of images, or tars as loose files, however their members are named and ordered."""
     for template in options.caption_template:
@@ -96,6 +97,7 @@ def open_file_list(
         templates=options.caption_template,
         names_are_prompts=names_are_prompts,
         is_for_evaluation=is_for_evaluation,
+        keeps_uncaptioned=keeps_uncaptioned,
     )
     several = options_by_source(options.model_copy(update={"train_data": name})) if "::" in name else [options]
     for part, own_options in zip(name.split("::"), several, strict=True):

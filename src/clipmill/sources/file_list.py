@@ -77,6 +77,7 @@ class FileList:
         templates: Sequence[str] = (),
         names_are_prompts: bool = True,
         is_for_evaluation: bool = False,
+        keeps_uncaptioned: bool = False,
     ) -> None:
         self.origin = origin
         self.needs_labels = needs_labels  # for evaluation; otherwise each sample needs a caption
@@ -84,6 +85,7 @@ class FileList:
         self.templates = [template.replace("{}", "{c}") for template in templates if not columns_of(template)]
         self.names_are_prompts = names_are_prompts  # otherwise labels only tell the classes apart
         self.is_for_evaluation = is_for_evaluation
+        self.keeps_uncaptioned = keeps_uncaptioned  # captions are read, but a sample may lack one
         self.problems: list[Problem] = []
         self.class_names: list[str] = []
         self._labels: dict[str, int] = {}
@@ -200,7 +202,7 @@ class FileList:
         return _Row(key, caption, label, fields, where, Blob(*image))
 
     def _objection(self, image: Blob, texts: list[str], label: str | None) -> str | None:
-        if self.needs_text and not (label if self.needs_labels else texts):
+        if self.needs_text and not self.keeps_uncaptioned and not (label if self.needs_labels else texts):
             return "it has no label" if self.needs_labels else "it has no caption"
         if any(len(text) > MAX_CAPTION_CHARACTERS for text in texts):
             return f"its caption is over {MAX_CAPTION_CHARACTERS:,} characters"

@@ -2,9 +2,10 @@
 
 from clipmill.package import Command, Package, RecipeEntry
 
+_PURPOSE = "describe pictures with a captioner or a CoCa model"
 PACKAGE = Package(
     recipes={"caption": RecipeEntry(f"{__name__}.options:CaptionOptions", f"{__name__}.recipe:RECIPE")},
     eval_options=("beam_size", "min_length", "max_length", "length_penalty"),
     model_kinds={"captioner": f"{__name__}.model_kind:CAPTIONER"},
-    commands={"caption": Command("describe pictures with a captioner or a CoCa model", f"{__name__}.command")},
+    commands={"caption": Command(_PURPOSE, f"{__name__}.command", fills_a_store=True)},
 )

@@ -1,12 +1,14 @@
 """Describing pictures with a finished model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from clipmill.distributed import join_world
+from clipmill.engine.precision import autocast, compute_dtype
 from clipmill.errors import DamagedSampleError, InputError
 from clipmill.images.decode import decode_image
 from clipmill.models.built_model import BuiltModel
@@ -24,17 +26,32 @@ class Described(NamedTuple):
     reason: str  # why it has none, if so
 
 
-def caption_pictures(built: BuiltModel, config: CaptionOptions, paths: Sequence[str]) -> Iterator[Described]:
-    """In order, a batch at a time."""
+def describer(built: BuiltModel, config: CaptionOptions, device: torch.device) -> Callable[[Tensor], list[str]]:
+    """From a batch of transformed pictures to their captions."""
     if isinstance(built, BuiltCaptioner):
         model, tokenizer = built.model, built.tokenizer
     elif is_generative(built.architecture):
         model, tokenizer = as_captioner(built, config.model)
     else:
         raise InputError(f"{config.model} has no decoder. Train one: clipmill train --recipe caption --model ...")
-    batch_size, transform = config.batch_size or max(1, DEFAULT_BATCH_SIZE // config.beam_size), built.transform
+    search = model.to(device).eval().search(config)
+
+    def describe(images: Tensor) -> list[str]:
+        with torch.no_grad(), autocast(device, compute_dtype(config.precision)):
+            return [tokenizer.decode(row) for row in search(model.encode_image(images.to(device)))]
+
+    return describe
+
+
+def batch_size_of(config: CaptionOptions) -> int:
+    return config.batch_size or max(1, DEFAULT_BATCH_SIZE // config.beam_size)
+
+
+def caption_pictures(built: BuiltModel, config: CaptionOptions, paths: Sequence[str]) -> Iterator[Described]:
+    """In order, a batch at a time."""
+    batch_size, transform = batch_size_of(config), built.transform
     with join_world(config.device) as world:
-        search = model.to(world.device).eval().search(config)
+        describe = describer(built, config, world.device)
         for top in range(0, len(paths), batch_size):
             images, reasons = [], []
             for path in paths[top : top + batch_size]:
@@ -43,7 +60,6 @@ def caption_pictures(built: BuiltModel, config: CaptionOptions, paths: Sequence[
                     reasons.append("")
                 except DamagedSampleError as error:
                     reasons.append(str(error))
-            with torch.no_grad():
-                rows = iter(search(model.encode_image(torch.stack(images).to(world.device))) if images else ())
+            captions = iter(describe(torch.stack(images)) if images else ())
             for path, reason in zip(paths[top : top + batch_size], reasons, strict=True):
-                yield Described(path, "" if reason else tokenizer.decode(next(rows)), reason)
+                yield Described(path, "" if reason else next(captions), reason)

@@ -1,0 +1,39 @@
+import argparse
+from typing import get_args
+
+from clipmill.cli.arguments import add_allow_import, add_store_flags
+from clipmill.config.flags import add_flag, add_flags, typed_options
+from clipmill.embeddings.options import EMBED_OPTIONS, LayoutName, StoreDtype, store_config
+from clipmill.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL --data DATA -o DIR [options]"
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="A run folder, a checkpoint, or what `train --model` takes")
+    add_store_flags(parser, required=True)
+    add("--layout", choices=get_args(LayoutName), help="Also write a copy in this tool's layout, inside DIR")
+    add("--arch", metavar="NAME", help="The model's name in the columns of --layout datacomp (default: l14)")
+    add("--store-dtype", choices=get_args(StoreDtype), default="float32", help="Type of the stored embeddings")
+    add("--ema", action="store_true", help="Use the moving average of the weights that --ema-decay kept")
+    add_allow_import(parser)
+    add_flag(parser, "precision", "Precision of the towers (default: fp32)")
+    add_flags(parser, *(name for name in EMBED_OPTIONS if name != "precision"))
+
+
+def check(arguments: argparse.Namespace) -> None:
+    """Reads no data."""
+    if arguments.arch and arguments.layout != "datacomp":
+        raise InputError("--arch has no effect without --layout datacomp. Add that, or remove it.")
+    store_config(arguments.model, arguments.data, typed_options(arguments), EMBED_OPTIONS)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    check(arguments)
+
+    from clipmill.run.embed import embed
+
+    own = {name: getattr(arguments, name) for name in ("layout", "store_dtype", "overwrite", "ema", "allow_import")}
+    if arguments.arch:
+        own["arch"] = arguments.arch
+    embed(arguments.model, arguments.data, arguments.output, **own | typed_options(arguments))

@@ -1,0 +1,35 @@
+"""The options of the commands that fill a store."""
+
+import os
+from collections.abc import Collection
+from typing import Literal
+
+from clipmill.config.layers import merge_layers, refuse_unknown
+from clipmill.config.resolve import with_absolute_paths
+from clipmill.config.train_config import TrainConfig
+from clipmill.options.base import RawOptions
+from clipmill.options.common import READING_OPTIONS, LoaderOptions, ModelOptions
+
+LayoutName = Literal["datacomp", "clip-retrieval"]
+StoreDtype = Literal["float32", "float16"]
+# Those of `train` that say which samples there are, and where they are cached.
+SOURCE_OPTIONS = tuple(
+    dict.fromkeys(
+        [*READING_OPTIONS, "caption_per_line", "train_data_args", "subset", "stream", *LoaderOptions.model_fields]
+    )
+)
+_NOT_FOR_INFERENCE = ("model", "pretrained_image", "force_patch_dropout")
+EMBED_OPTIONS = (
+    *(name for name in ModelOptions.model_fields if name not in _NOT_FOR_INFERENCE),
+    *SOURCE_OPTIONS,
+    *("batch_size", "device", "precision", "fast_towers", "deterministic", "cache_dir"),
+)
+
+
+def store_config(
+    model: str | os.PathLike[str], data: str | os.PathLike[str], options: RawOptions, allowed: Collection[str]
+) -> TrainConfig:
+    """Checks the options, and reads no data. The precision is float32 unless it is given."""
+    refuse_unknown(options, allowed, {})
+    named = {"model": os.fspath(model), "train_data": os.fspath(data)}
+    return with_absolute_paths(merge_layers(("", {"precision": "fp32"}), ("", {**options, **named})))

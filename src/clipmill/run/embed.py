@@ -1,0 +1,111 @@
+"""`embed`: the embeddings and the score of every sample of a data set."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import get_args
+
+from clipmill.config.train_config import TrainConfig
+from clipmill.data.sweep import StoreResult, held_store, open_store_source, sweep
+from clipmill.distributed import World, join_world
+from clipmill.embeddings.layouts import Layout
+from clipmill.embeddings.options import EMBED_OPTIONS, LayoutName, StoreDtype, store_config
+from clipmill.embeddings.source import CAPTION_OPTIONS
+from clipmill.embeddings.store import StoredModel, StoreInfo
+from clipmill.embeddings.writer import usual_part_size
+from clipmill.engine.precision import compute_dtype, cuda_kernels
+from clipmill.errors import InputError
+from clipmill.evaluation.embedding_columns import EmbeddingColumns, first_caption
+from clipmill.options.base import changed_among, flag_of
+from clipmill.options.common import DEFAULT_BATCH_SIZE
+from clipmill.options.paths import absolute
+from clipmill.run.load import OpenedModel, open_model
+from clipmill.sources.captions import Captions
+from clipmill.sources.records import Source, share_of
+from clipmill.storage.urls import place_of
+from clipmill.terminal import log, show_logs, track
+from clipmill.towers.dual_encoder import Towers
+
+_RECORDS_TO_JUDGE_BY = 64
+
+
+def embed(
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    layout: LayoutName | None = None,
+    arch: str = "l14",
+    store_dtype: StoreDtype = "float32",
+    overwrite: bool = False,
+    ema: bool = False,
+    allow_import: Sequence[str] = (),
+    **options: object,
+) -> StoreResult:
+    """Write the image embedding, text embedding and score of each sample of `data` to Parquet files in `output`.
+
+    `model` is a run, a checkpoint or anything that `--model` takes, and `data` anything that `--train-data` takes. The
+    other arguments are the flags of `clipmill embed`. An unfinished store is continued. Every rank must make the call.
+    """
+    show_logs()
+    config, folder = store_config(model, data, options, EMBED_OPTIONS), place_of(absolute(os.fspath(output)))
+    _check_choices(layout, arch, store_dtype)
+    with join_world(config.device) as world, cuda_kernels(world.device, deterministic=config.deterministic):
+        source, stored_data = open_store_source(folder, config, world, overwrite=overwrite)
+        world.on_main(lambda: _check_captions(source, config))
+        opened = open_model(config, config.cache_dir, world, ema=ema, allowed=allow_import)
+        built, dtype = opened.built, compute_dtype(config.precision)
+        if not built.is_dual_encoder:
+            raise InputError(f"{config.model} is a {built.kind}, which has no embeddings. Give a CLIP-style model.")
+        opened.mention_alpha()
+        info = StoreInfo(
+            kind="embeddings",
+            part_size=usual_part_size(len(source)),
+            data=stored_data,
+            model=_describe(opened),
+            settings={"precision": config.precision, "store_dtype": store_dtype},
+        )
+        towers = Towers(built.model.to(world.device).eval(), built.preprocess, built.tokenizer, fast=config.fast_towers)
+        columns = EmbeddingColumns.of(built, towers, config, dtype, store_dtype)
+        with held_store(folder, info, world, overwrite=overwrite) as store:
+            result = sweep(store, source, columns, world, config.batch_size or DEFAULT_BATCH_SIZE, config)
+            if layout:
+                _copy_to(Layout(store, layout, arch), world)
+    log.info(f"{folder} has the embeddings of {result.samples:,} samples.")
+    return result
+
+
+def _check_choices(layout: str | None, arch: str, store_dtype: str) -> None:
+    for flag, value, kind in (("--layout", layout, LayoutName), ("--store-dtype", store_dtype, StoreDtype)):
+        if value is not None and value not in get_args(kind):
+            raise InputError(f"{flag} {value} is unknown. Give {' or '.join(get_args(kind))}.")
+    if not re.fullmatch(r"\w+", arch):
+        raise InputError(f"--arch {arch} cannot be part of a column's name. Use letters and digits, as in l14.")
+
+
+def _check_captions(source: Source, config: TrainConfig) -> None:
+    """Pictures alone are fine, unless a flag says where the captions are."""
+    captions, records = Captions.from_options(config), source.read(range(min(len(source), _RECORDS_TO_JUDGE_BY)))
+    if any(first_caption(captions, record) for record in records):
+        return
+    keys = sorted(captions.keys_in(records[0]) | records[0].members.keys())[:20]
+    found = f" The first has: {', '.join(keys)}." if keys else ""
+    if given := changed_among(config, CAPTION_OPTIONS):
+        raise InputError(f"None of the first {len(records)} samples has a caption under {flag_of(given[0])}.{found}")
+    log.info(f"note: the first {len(records)} samples have no caption, and so get no score or text embedding.{found}")
+
+
+def _describe(opened: OpenedModel) -> StoredModel:
+    model = opened.built.model
+    bias = None if model.logit_bias is None else model.logit_bias.item()
+    facts = {"width": model.embed_dim, "logit_scale": model.logit_scale.exp().item(), "logit_bias": bias}
+    return opened.describe().model_copy(update=facts)
+
+
+def _copy_to(layout: Layout, world: World) -> None:
+    missing = world.on_main(layout.missing_parts)
+    own = share_of(len(missing), world)
+    for place in track(own, f"{layout.name} layout", len(own)):
+        layout.write(missing[place])
+    world.gather(None)
+    log.info(f"{layout.folder} has a copy in the layout of {layout.name}.")
