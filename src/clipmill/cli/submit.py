@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gpus-per-node",
         type=number_in(0),
         metavar="G",
-        help=f"GPUs of each node, or 0 for the CPU (default: the script's, or {_GPUS_PER_NODE}; 1 for eval, 0 to reshard)",
+        help=f"GPUs of each node, or 0 for the CPU (default: the script's, or {_GPUS_PER_NODE} to train or embed)",
     )
     add("--partition", metavar="NAME", help="The SLURM partition to run in")
     add("--account", metavar="NAME", help="The SLURM account to charge")
