@@ -11,6 +11,7 @@ import pytest
 from clipmill.cli import main
 from clipmill.cluster.submission import shipped_script
 from clipmill.options.yaml_files import read_options
+from tests.support.samples import pair_shards
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 
@@ -138,6 +139,16 @@ def test_two_nodes_reshard_as_one_process_does(submit, shards, tmp_path, cli):
     assert len(ours) == 10
     assert ours == theirs
     assert (tmp_path / "on two" / "meta.json").is_file()
+
+
+def test_two_nodes_embed_as_one_process_does(submit, runs, tmp_path, cli):
+    shards = pair_shards(tmp_path / "pool", 300)
+    words = ["embed", runs.train().folder, "--data", shards, "--workers", 0, "--device", "cpu"]
+    submit([*words, "-o", "on two"]).assert_ends("COMPLETED", restarts=0)
+    cli(*words, "-o", "alone")
+    ours, theirs = ({p.name: p.read_bytes() for p in (tmp_path / n).glob("*.parquet")} for n in ("on two", "alone"))
+    assert len(ours) == 2
+    assert ours == theirs
 
 
 def test_two_nodes_evaluate_as_one_process_does(submit, runs, classes, cli):

@@ -90,7 +90,7 @@ def test_an_edited_script_keeps_its_lines_and_its_gpus(script_of, tmp_path):
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ([], "Give train, eval or reshard"),
+        ([], "Give one of train, eval, reshard, embed"),
         (["--", "trian"], "Did you mean train?"),
         (TRAIN, "goes after --"),
         (["--", *TRAIN, "--warm-up", "3"], "Did you mean --warmup?"),
