@@ -16,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 import open_clip
-import pandas as pd
+import pyarrow.parquet
 import torch
 import transformers
 import webdataset
@@ -88,8 +88,8 @@ def own_loop(model: str, folder: Path, arguments: argparse.Namespace, **options:
     options |= {name: getattr(arguments, name) for name in ("batch_size", "device", "precision")}
     with mock.patch("clipmill.run.embed.sweep", timed_sweep):
         clipmill.embed(model, folder / "shards", folder / "store", overwrite=True, workers=1, **options)
-    table = pd.read_parquet(folder / "store")
-    return seconds[0], np.hstack([np.stack(table[f"{side}_embedding"].tolist()) for side in ("image", "text")])
+    table = pyarrow.parquet.read_table(folder / "store")
+    return seconds[0], np.hstack([table[f"{side}_embedding"].to_pylist() for side in ("image", "text")])
 
 
 def compare(model: str, samples: int, arguments: argparse.Namespace) -> None:

@@ -36,4 +36,5 @@ def run(arguments: argparse.Namespace) -> None:
     own = {name: getattr(arguments, name) for name in ("layout", "store_dtype", "overwrite", "ema", "allow_import")}
     if arguments.arch:
         own["arch"] = arguments.arch
-    embed(arguments.model, arguments.data, arguments.output, **own | typed_options(arguments))
+    own.update(typed_options(arguments))
+    embed(arguments.model, arguments.data, arguments.output, **own)

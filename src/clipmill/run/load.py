@@ -74,7 +74,8 @@ class OpenedModel:
         """What a store keeps, to find this model again and to tell it from others."""
         built = self.built
         given = self.options.model_dump(mode="json", include=set(ModelOptions.model_fields), exclude_defaults=True)
-        options = {"model": str(self.checkpoint.path)} if self.checkpoint else given | {"model": self.options.model}
+        given["model"] = str(self.checkpoint.path) if self.checkpoint else self.options.model
+        options = {"model": given["model"]} if self.checkpoint else given
         facts = json.dumps([digest_of(built.model), built.preprocess, _activations(built.model)], sort_keys=True)
         digest = hashlib.sha256(facts.encode()).hexdigest()[:32]
         return StoredModel(digest=digest, options=options, ema=self.weights_key == EMA_WEIGHTS)
