@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 from functools import partial
+from unittest.mock import ANY
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -84,7 +85,7 @@ def test_every_file_is_packed_or_listed(cli, tmp_path):
         "cat_v2-2": ("png", "two"),
         "\u732b": ("png", "trois caf\u00e9s"),
     }
-    assert json.loads(samples["cat_v2-2"]["json"]) == {"source_path": "b/cat.v2.png", "licence": "CC0"}
+    assert json.loads(samples["cat_v2-2"]["json"]) == {"uid": ANY, "source_path": "b/cat.v2.png", "licence": "CC0"}
     reasons = {problem["where"].rpartition("/")[2]: problem["reason"] for problem in rejected(tmp_path / "out")}
     assert reasons.keys() == {"alone.png", "long.png", "orphan.txt", "link.png"}
     assert "no caption" in reasons["alone.png"]

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="Replace any other shards in the output folder")
     add("--json", action="store_true", help="Print the counts as JSON")
     add_workers(parser)
-    add_reading_flags(parser, "seed")
+    add_reading_flags(parser, "seed", "subset")
 
 
 def run(arguments: argparse.Namespace) -> None:

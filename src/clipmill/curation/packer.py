@@ -16,7 +16,9 @@ from clipmill.shards.patterns import find_shards
 from clipmill.shards.writer import Sample, split_into_shards, write_shard
 from clipmill.sources.autodetect import holds_shards, open_file_list
 from clipmill.sources.file_list import STRAY, FileList
-from clipmill.sources.records import Record, shuffled_numbers
+from clipmill.sources.records import Alone, Record, Source, shuffled_numbers
+from clipmill.sources.subset_source import select_subset
+from clipmill.sources.uids import SubsetFile, sample_uid, stored_members, with_uid
 from clipmill.storage.journal import REJECTED
 from clipmill.storage.urls import Place, is_within, place_of
 from clipmill.terminal import log, progress
@@ -46,14 +48,24 @@ def pack(sources: str, folder: Place, config: ReadOptions, options: PackOptions)
     rows = open_file_list(sources, config)
     rows.check(max_fraction=1)
     settings = options.shard_size, options.shuffle, options.resize, config.seed, config.max_image_pixels
-    output = OutputFolder(folder, f"pack-{derive_seed(rows.checksum, repr(settings)):016x}", options.overwrite)
+    job = [rows.checksum, repr(settings)]
+    chosen: Source = rows
+    if config.subset:
+        if "::" in config.subset:
+            raise InputError(
+                "pack takes one --subset for all its sources. Join them with `clipmill filter --name union`."
+            )
+        [chosen] = select_subset([rows], SubsetFile.read(config.subset), config.index_cache, Alone())
+        job.append(chosen.fingerprint)
+    output = OutputFolder(folder, f"pack-{derive_seed(*job):016x}", options.overwrite)
     with output.opened() as finished:
-        return finished or _Packer(rows, output, config, options).run()
+        return finished or _Packer(rows, chosen, output, config, options).run()
 
 
 @dataclass(frozen=True)
 class _Packer:
     rows: FileList
+    chosen: Source  # all of them, or a subset
     output: OutputFolder
     config: ReadOptions
     options: PackOptions
@@ -80,7 +92,7 @@ class _Packer:
         """Add to `done` until the rows run out. Returns the problems that follow the last shard."""
         place = int(done[-1].tallies["next_place"]) if done else 0
         problems: list[Problem] = []
-        tasks = range(place, len(self.rows), _ROWS_PER_TASK)
+        tasks = range(place, len(self.chosen), _ROWS_PER_TASK)
 
         def usable_samples() -> Iterator[Sample]:
             nonlocal place
@@ -92,7 +104,7 @@ class _Packer:
                 else:
                     yield outcome
 
-        with progress("packing", len(self.rows), place) as advance:
+        with progress("packing", len(self.chosen), place) as advance:
             for samples in split_into_shards(usable_samples(), self.options.shard_size):
                 facts = write_shard(self.output.path / f"{len(done):08}.tar", samples)
                 done.append(Receipt(facts, problems.copy(), {"next_place": place}))
@@ -101,9 +113,12 @@ class _Packer:
         return problems
 
     def _prepare(self, first: int) -> list[Sample | Problem]:
-        places, seed = range(first, min(first + _ROWS_PER_TASK, len(self.rows))), derive_seed(self.config.seed, "pack")
-        numbers = shuffled_numbers(places, len(self.rows), seed) if self.options.shuffle else places
-        return [self._convert(record) for record in self.rows.read(numbers)]
+        places, seed = (
+            range(first, min(first + _ROWS_PER_TASK, len(self.chosen))),
+            derive_seed(self.config.seed, "pack"),
+        )
+        numbers = shuffled_numbers(places, len(self.chosen), seed) if self.options.shuffle else places
+        return [self._convert(record) for record in self.chosen.read(numbers)]
 
     def _convert(self, record: Record) -> Sample | Problem:
         """Every image is decoded, so that none that is packed can fail in training."""
@@ -116,4 +131,5 @@ class _Packer:
                 data, extension = encode_image(pixels, "png", _JPEG_QUALITY), "png"
         except DamagedSampleError as error:
             return Problem("undecodable", record.origin, str(error))
-        return record.key, {extension: data, **record.members}
+        members = {extension: data} | {name: record.members[name] for name in stored_members(record.members)}
+        return record.key, with_uid(members, sample_uid(record.key, record.members, record.image))

@@ -12,9 +12,10 @@ from clipmill.images.blur import FACE_FIELD, Boxes, blur_boxes, in_either_frame
 from clipmill.images.decode import decode_image
 from clipmill.images.encode import common_extension, encode_image
 from clipmill.shards.pool import Pool
-from clipmill.shards.writer import Sample, write_shard
+from clipmill.shards.writer import Sample, take_key, write_shard
 from clipmill.sources.captions import json_fields
 from clipmill.sources.file_list import IMAGE_EXTENSIONS
+from clipmill.sources.uids import sample_uid, with_uid
 from clipmill.storage.files import publish_text
 
 _JPEG_QUALITY = 95
@@ -28,15 +29,21 @@ class ShardCopier:
 
     def __call__(self, number: int) -> Receipt:
         options, problems = self.plan.options, []
-        tallies = {"blur_count": 0.0, "blur_time": 0.0}
+        tallies, keys = {"blur_count": 0.0, "blur_time": 0.0}, set[str]()
 
         def samples() -> Iterator[Sample]:
             for wanted in self.plan.wanted(number):
                 for (_, key, boxes), stored in zip(wanted, self.pool.read([w.number for w in wanted]), strict=True):
                     try:
-                        yield key or stored.key, self._converted(dict(stored.members), boxes, tallies)
+                        members = self._converted(dict(stored.members), boxes, tallies)
                     except DamagedSampleError as error:
                         problems.append(Problem("undecodable", f"{stored.key} in {stored.shard}", str(error)))
+                        continue
+                    new_key = take_key(key or stored.key, keys)
+                    if (new_key, members) == (stored.key, stored.members):
+                        yield new_key, members
+                    else:  # a stable uid would change with them
+                        yield new_key, with_uid(members, sample_uid(stored.key, stored.members))
 
         facts = write_shard(self.output.path / options.output_shard_format.format(number), samples())
         stats = self.output.path / options.output_shard_stats_format.format(number)

@@ -7,6 +7,7 @@ of them, so shards can be written in any order, by any number of workers or mach
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -21,6 +22,8 @@ from clipmill.shards.pool import Pool
 from clipmill.shards.subsets import SubsetMatcher, save_subset, to_hex
 from clipmill.sources.captions import json_fields
 from clipmill.sources.records import shuffled_numbers
+from clipmill.sources.uid_lists import with_stable_uids
+from clipmill.sources.uids import SubsetFile
 from clipmill.storage.files import publish, publish_text, read_ranges
 from clipmill.storage.urls import is_url
 from clipmill.terminal import progress
@@ -70,14 +73,15 @@ class ReshardPlan:
             ]
 
 
-def plan_reshard(pool: Pool, options: ReshardOptions, folder: Path) -> ReshardPlan:
+def plan_reshard(pool: Pool, options: ReshardOptions, subset: SubsetFile | None, folder: Path) -> ReshardPlan:
     """Reuses the plan in `folder` if it is complete. Parts that plan at the same time write the same bytes."""
     if not (folder / "plan.json").exists():
-        matcher = SubsetMatcher(options.subset_file, folder) if options.subset_file else None
+        matcher = SubsetMatcher(subset.path, folder) if subset else None
+        complete = partial(with_stable_uids, options.index_cache) if subset and subset.has_stable_uids else None
         faces = _FaceBoxes(pool, options)
         with publish(folder / "rows") as file, publish(folder / "boxes") as boxes_file:
             with progress("planning", len(pool)) as advance:
-                for shard, entries in pool.entries():
+                for shard, entries in pool.entries(complete):
                     rows = np.zeros(len(entries), _ROW)
                     rows["number"] = pool.first_numbers[shard] + np.arange(len(entries))
                     rows["uid"] = np.ascontiguousarray(entries["uid"]).view("V16")
@@ -97,7 +101,7 @@ def plan_reshard(pool: Pool, options: ReshardOptions, folder: Path) -> ReshardPl
     samples, missing, left_out = json.loads((folder / "plan.json").read_text())
     if not samples:
         cause = "None of the subset's uids is in the pool" if missing else "No sample of the pool is usable"
-        raise InputError(f"{cause}, so there is nothing to write. Samples are matched by the `uid` in their .json.")
+        raise InputError(f"{cause}, so there is nothing to write. {subset.how_it_matches if subset else ''}".strip())
     return ReshardPlan(folder, options, samples, missing, [Problem(*problem) for problem in left_out])
 
 

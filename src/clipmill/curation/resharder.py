@@ -19,7 +19,6 @@ from clipmill.shards.manifest import Manifest
 from clipmill.shards.members import too_large
 from clipmill.shards.patterns import find_shards
 from clipmill.shards.pool import Pool
-from clipmill.shards.subsets import subset_checksum
 from clipmill.shards.validation import (
     check_shards,
     numbering_gaps,
@@ -27,6 +26,7 @@ from clipmill.shards.validation import (
     summarize_shards,
     update_size_tables,
 )
+from clipmill.sources.uids import SubsetFile
 from clipmill.storage.files import publish_copy
 from clipmill.storage.journal import REJECTED
 from clipmill.storage.urls import is_within, place_of
@@ -38,21 +38,21 @@ _DEFAULT_FORMAT = "{:08d}.tar"
 def reshard(options: ReshardOptions) -> dict[str, int | bool]:
     """Returns the counts of the output, and whether it is finished."""
     pool, lost = _open_pool(options)
+    subset = SubsetFile.read(options.subset_file) if options.subset_file else None
     if options.dry_run:
         with tempfile.TemporaryDirectory() as scratch:
-            return _planned(plan_reshard(pool, options, Path(scratch)))
+            return _planned(plan_reshard(pool, options, subset, Path(scratch)))
 
-    subset = subset_checksum(options.subset_file) if options.subset_file else ""
-    faces = ""
+    chosen, faces = subset.checksum if subset else "", ""
     if options.blur_metadata_map:
         from clipmill.curation.metadata import FaceTable
 
         faces = FaceTable(options.blur_metadata_map).version
-    job = f"reshard-{derive_seed(pool.fingerprint, subset, faces, repr(options.that_decide_the_output())):016x}"
+    job = f"reshard-{derive_seed(pool.fingerprint, chosen, faces, repr(options.that_decide_the_output())):016x}"
     output = OutputFolder(options.output_dir, job, options.overwrite, shared=options.part is not None)
     with output.opened() as manifest, output.scratch() as scratch:
         if manifest is None:
-            plan = plan_reshard(pool, options, scratch)
+            plan = plan_reshard(pool, options, subset, scratch)
             output.claim()
             _copy(pool, plan, output)
             if options.part:

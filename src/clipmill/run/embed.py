@@ -22,6 +22,7 @@ from clipmill.options.paths import absolute
 from clipmill.run.load import OpenedModel, open_model
 from clipmill.sources.captions import Captions
 from clipmill.sources.records import Source, share_of
+from clipmill.sources.uids import stored_members
 from clipmill.storage.urls import place_of
 from clipmill.terminal import log, show_logs, track
 from clipmill.towers.dual_encoder import Towers
@@ -88,7 +89,7 @@ def _check_captions(source: Source, config: TrainConfig) -> None:
     captions, records = Captions.from_options(config), source.read(range(min(len(source), _RECORDS_TO_JUDGE_BY)))
     if any(first_caption(captions, record) for record in records):
         return
-    keys = sorted(captions.keys_in(records[0]) | records[0].members.keys())[:20]
+    keys = sorted(captions.keys_in(records[0]) | {*stored_members(records[0].members)})[:20]
     found = f" The first has: {', '.join(keys)}." if keys else ""
     if given := changed_among(config, CAPTION_OPTIONS):
         raise InputError(f"None of the first {len(records)} samples has a caption under {flag_of(given[0])}.{found}")

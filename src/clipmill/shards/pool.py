@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from clipmill.errors import ClipmillError
 from clipmill.parallel import map_in_threads
 from clipmill.shards.catalog import ShardCatalog
-from clipmill.shards.index import ENTRY, ShardIndex, build_index, cached_index, stored_indexes
+from clipmill.shards.index import ENTRY, ShardIndex, ShardSummary, build_index, cached_index, stored_indexes
 from clipmill.shards.layouts import Layout
-from clipmill.shards.samples import Span, read_samples
+from clipmill.shards.samples import ReadRanges, Span, read_samples
 from clipmill.shards.tar import DamagedTarError
 from clipmill.storage.disk import read_open_ranges
 from clipmill.storage.files import read_ranges, status_of
@@ -28,6 +28,9 @@ from clipmill.storage.urls import Url, is_url
 _MAX_OPEN_INDEXES = 65536
 _SHARDS_PER_CHUNK = 65536
 _WORTH_WAITING_BYTES = 32 << 20
+
+# Given all of a shard's index entries and a way to read the shard, it gives them with more filled in.
+Complete = Callable[[ShardSummary, NDArray[np.void], ReadRanges], NDArray[np.void]]
 
 
 class StoredSample(NamedTuple):
@@ -79,16 +82,19 @@ class Pool:
         samples = dict(itertools.chain.from_iterable(found))
         return [samples[number] for number in numbers]
 
-    def entries(self) -> Iterator[tuple[int, NDArray[np.void]]]:
+    def entries(self, complete: Complete | None = None) -> Iterator[tuple[int, NDArray[np.void]]]:
         """Each shard's number, and the index entries of its usable samples."""
         filled = np.flatnonzero(self._counts).tolist()
-        return zip(filled, map_in_threads(self.entries_of, filled, self._threads(len(self.shards))), strict=True)
+        found = map_in_threads(partial(self.entries_of, complete=complete), filled, self._threads(len(self.shards)))
+        return zip(filled, found, strict=True)
 
-    def entries_of(self, shard: int) -> NDArray[np.void]:
+    def entries_of(self, shard: int, complete: Complete | None = None) -> NDArray[np.void]:
         if not self._counts[shard]:
             return np.zeros(0, ENTRY)
-        with self._reading(shard) as (index, _, _):
+        with self._reading(shard) as (index, _, status):
             entries = index.entries()
+            if complete:
+                entries = complete(index.summary, entries, partial(self._read_ranges, self.shards[shard], status))
         return entries[self._usable(index, entries)]
 
     def _read_ranges(self, path: str, status: Status, ranges: Sequence[tuple[int, int]]) -> list[bytes]:

@@ -24,6 +24,9 @@ _END = struct.Struct("<QQ")  # the shards, and the uids that none has
 _SHARDS_A_TASK = 64
 _SHARDS_WORTH_PROCESSES = 256
 
+# A shard's entries as they are listed, and with any stable uids filled in.
+EntriesOf = Callable[[int], tuple[NDArray[np.void], NDArray[np.void]]]
+
 
 class SubsetMatch:
     def __init__(self, path: Path) -> None:
@@ -54,15 +57,13 @@ def uid_digest(entries: NDArray[np.void]) -> int:
     return xxhash.xxh3_64_intdigest(entries["uid"].tobytes())
 
 
-def write_match(
-    path: Path, missing: Path, subset: str, shards: int, entries_of: Callable[[int], NDArray[np.void]]
-) -> None:
+def write_match(path: Path, missing: Path, subset: str, shards: int, entries_of: EntriesOf) -> None:
     """Processes read the uids and look them up. Only deciding which of two equal uids counts is done in order."""
     matcher = SubsetMatcher(subset, path.parent)
 
     def look_up(shard: int) -> tuple[Lookup, int]:
-        entries = entries_of(shard)
-        return matcher.look_up(entries), uid_digest(entries)
+        listed, to_match = entries_of(shard)
+        return matcher.look_up(to_match), uid_digest(listed)
 
     def look_up_many(first: int) -> list[tuple[Lookup, int]]:
         return list(map_in_threads(look_up, range(first, min(shards, first + _SHARDS_A_TASK)), REQUESTS_IN_FLIGHT))

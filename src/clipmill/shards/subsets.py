@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from clipmill.errors import InputError, first_line
@@ -35,13 +34,6 @@ def read_subset(path: str) -> Iterator[Uids]:
         else:
             halves = np.column_stack([chunk[name] for name in chunk.dtype.names]) if chunk.dtype.names else chunk
             yield np.ascontiguousarray(halves, ">u8").view(UID).ravel()
-
-
-def subset_checksum(path: str) -> str:
-    digest = xxhash.xxh3_128()
-    for chunk in read_subset(path):
-        digest.update(chunk.tobytes())
-    return digest.hexdigest()
 
 
 def save_subset(path: Place, uids: Uids) -> None:

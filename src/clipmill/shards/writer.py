@@ -61,10 +61,7 @@ def write_shard(path: Place, samples: Iterable[Sample]) -> ShardFacts:
     keys: set[str] = set()
     with publish(path) as file:
         for given_key, members in samples:
-            key = given_key if _SAFE_KEY.fullmatch(given_key) else _UNSAFE.sub("_", given_key).strip("_") or "sample"
-            while key in keys:
-                key = f"{key}-{len(keys)}"
-            keys.add(key)
+            key = take_key(given_key, keys)
             parts: list[bytes] = []
             described = []
             for extension, data in members.items():
@@ -82,6 +79,15 @@ def write_shard(path: Place, samples: Iterable[Sample]) -> ShardFacts:
         checksum.update(_END_MARK)
     store_beside(path, size + len(_END_MARK), index)
     return ShardFacts(path.name, len(keys), size + len(_END_MARK), checksum.hexdigest(), index.digest, index.layouts)
+
+
+def take_key(wanted: str, taken: set[str]) -> str:
+    """A safe key that is new to `taken`, and is added to it."""
+    key = wanted if _SAFE_KEY.fullmatch(wanted) else _UNSAFE.sub("_", wanted).strip("_") or "sample"
+    while key in taken:
+        key = f"{key}-{len(taken)}"
+    taken.add(key)
+    return key
 
 
 def _header(name: str, size: int) -> bytes:

@@ -14,6 +14,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import IO, NamedTuple
 
+import xxhash
+
 from clipmill.errors import ClipmillError, InputError, Problem, listing
 from clipmill.parallel import map_in_threads
 from clipmill.shards.index import MAX_MEMBER_BYTES
@@ -21,6 +23,7 @@ from clipmill.shards.manifest import checksum_of
 from clipmill.sources.caption_templates import columns_of
 from clipmill.sources.captions import MAX_CAPTION_CHARACTERS
 from clipmill.sources.records import Record
+from clipmill.sources.uids import IDENTITY
 from clipmill.storage.files import read_ranges, statuses_of
 from clipmill.storage.service import REQUESTS_IN_FLIGHT
 from clipmill.storage.urls import is_url
@@ -31,6 +34,7 @@ RARE_EXTENSIONS = ("heic", "heif", "jp2", "j2k")
 _COMMON_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm", "pgm", "jfif")
 IMAGE_EXTENSIONS = (*_COMMON_EXTENSIONS, *RARE_EXTENSIONS)
 _MAX_BINARY_FIELD = 1024  # longer ones are further pictures, which would all stay in memory
+_IDENTITY_BYTES = 16
 STRAY = "stray file"  # the kind of problem that is not a lost sample
 
 
@@ -91,6 +95,7 @@ class FileList:
         self._labels: dict[str, int] = {}
         self._rows = bytearray()
         self._ends = array("Q", [0])
+        self._identities = bytearray()
         self._key_counts: dict[str, int] = {}
         self._digest = hashlib.sha256()
         self._spool: IO[bytes] | None = None
@@ -107,8 +112,12 @@ class FileList:
         captions: Iterable[str],
         label: str | None,
         extras: Mapping[str, object],
+        cells: Iterable[object] = (),
     ) -> None:
-        """Add a sample, or note why not. `name` is the image's own, from which the key is made."""
+        """Add a sample, or note why not. `name` is the image's own, from which the key is made.
+
+        The stable uid follows from the image and all `cells` of its row in a table, or else its name.
+        """
         texts = [text.replace("\r\n", "\n").replace("\r", "\n").strip() for text in captions if text.strip()]
         if not texts and label:
             texts = [template.replace("{c}", label) for template in self.templates]
@@ -123,6 +132,7 @@ class FileList:
         row = _Row(self._unique_key(name), caption, label or "", json.dumps(_as_json(fields)), where, image)
         self._rows += json.dumps(row).encode()
         self._ends.append(len(self._rows))
+        self._identities += _identity_of(list(cells) or [name])
         if label:
             self._labels[label] = 0
 
@@ -161,6 +171,10 @@ class FileList:
         digest.update(repr(statuses_of(sorted(paths - {spool}))).encode())
         return digest.hexdigest()
 
+    @property
+    def identities_checksum(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self._identities)
+
     def labels(self) -> list[str]:
         return [self._row(number).label for number in range(len(self))]
 
@@ -186,11 +200,13 @@ class FileList:
         rows = list(map(self._row, numbers))
         threads = REQUESTS_IN_FLIGHT if any(is_url(row.image.path) for row in rows) else 1
         images = map_in_threads(Blob.read, [row.image for row in rows], threads)
-        for (key, caption, label, fields, where, _), image in zip(rows, images, strict=True):
+        for number, (key, caption, label, fields, where, _), image in zip(numbers, rows, images, strict=True):
             members = {"txt": caption.encode(errors="replace")} if caption else {}
             members["json"] = fields.encode()
             if label:
                 members["cls"] = b"%d" % self._labels[label]
+            start = number * _IDENTITY_BYTES
+            members[IDENTITY] = self._identities[start : start + _IDENTITY_BYTES].hex().encode()
             records.append(Record(key, where, image, members))
         return records
 
@@ -225,6 +241,13 @@ class FileList:
 
 def is_image_name(name: str) -> bool:
     return "." in name and name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
+
+
+def _identity_of(cells: Iterable[object]) -> bytes:
+    """Empty cells, and the names and order of the columns, make no difference."""
+    values = (value for value in map(_as_json, cells) if value not in (None, ""))
+    texts = sorted(value if isinstance(value, str) else json.dumps(value, sort_keys=True) for value in values)
+    return xxhash.xxh3_128_digest("\0".join(texts).encode(errors="surrogatepass"))
 
 
 def _as_json(value: object) -> object:

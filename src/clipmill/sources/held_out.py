@@ -114,4 +114,6 @@ def _contents_id(source: Source) -> str | None:
         return None if None in parts else str(parts)
     if isinstance(source, FileList):
         return source.checksum
+    if isinstance(source, SubsetSource) and not isinstance(source.whole, TarSource):
+        return (whole := _contents_id(source.whole)) and whole + source.fingerprint
     return source.fingerprint if isinstance(source, TarSource | SubsetSource) else None

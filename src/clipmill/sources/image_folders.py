@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 
 from clipmill.errors import DamagedSampleError, InputError
 from clipmill.options.common import DataOptions
@@ -60,6 +61,8 @@ def list_images(found: Iterable[tuple[str, Blob | None]], root: str, listing: Fi
     for name in track(paths, "reading captions", len(paths)):
         try:
             captions, extras = sidecars.describe(name) if reads_captions else ([], {})
+            if not listing.needs_text:
+                extras = sidecars.uid_field(name)
             listing.add(os.path.join(root, name), name, files[name], captions, labels.get(name) or None, extras)
         except DamagedSampleError as error:
             listing.reject(os.path.join(root, name), str(error))
@@ -122,13 +125,7 @@ class _Sidecars:
         self._images_named = Counter(os.path.splitext(os.path.basename(name))[0].lower() for name in images)
 
     def describe(self, image: str) -> tuple[list[str], dict[str, object]]:
-        text_name, json_name = self._find(image, self.text_extensions), self._find(image, ("json",))
-        try:
-            extras = parse_json(self._read(json_name, _MAX_JSON_BYTES)) if json_name else {}
-        except (ValueError, RecursionError):
-            extras = None
-        if not isinstance(extras, dict):
-            raise DamagedSampleError(f"{json_name} is not a JSON object")
+        text_name, extras = self._find(image, self.text_extensions), self._json_of(image)
         if text_name and TEXT_MEMBER in self._fields and TEXT_MEMBER not in extras:
             extras[TEXT_MEMBER] = self._read(text_name, 4 * MAX_CAPTION_CHARACTERS)
         if text_name and not self._fields:
@@ -138,6 +135,22 @@ class _Sidecars:
             captions = next(filter(None, (non_empty_texts(as_list(extras.get(name))) for name in names)), [])
         self.found_a_caption |= bool(captions)
         return captions, extras
+
+    def uid_field(self, image: str) -> dict[str, object]:
+        """So that a picture has the same uid whether or not its caption is read."""
+        with suppress(DamagedSampleError):
+            return {name: value for name, value in self._json_of(image).items() if name == "uid"}
+        return {}
+
+    def _json_of(self, image: str) -> dict[str, object]:
+        name = self._find(image, ("json",))
+        try:
+            fields = parse_json(self._read(name, _MAX_JSON_BYTES)) if name else {}
+        except (ValueError, RecursionError):
+            fields = None
+        if not isinstance(fields, dict):
+            raise DamagedSampleError(f"{name} is not a JSON object")
+        return fields
 
     def _find(self, image: str, extensions: tuple[str, ...]) -> str | None:
         stem = os.path.splitext(image)[0]

@@ -20,6 +20,7 @@ from clipmill.sources.shard_set import ShardSet
 from clipmill.sources.stream import Stream
 from clipmill.sources.subset_source import select_subset
 from clipmill.sources.tars import TarSource
+from clipmill.sources.uids import MARK, SubsetFile, are_stable
 from clipmill.terminal import log
 
 _RECORDS_TO_JUDGE_BY = 8
@@ -93,16 +94,20 @@ def with_own_options(
 def _with_subsets(parts: Sequence[Source | ShardSet], options: ReadOptions, team: Team) -> list[Source]:
     """The sources that name one subset are matched together, so a uid that two of them have counts once."""
     names, subsets = (options.train_data or "").split("::"), [own.subset for own in options_by_source(options)]
-    if len(parts) > 1 and options.subset and "::" not in options.subset:
+    files = team.on_main(lambda: {path: SubsetFile.read(path) for path in dict.fromkeys(subsets) if path})
+    if len(parts) > 1 and options.subset in files and not files[str(options.subset)].has_stable_uids:
         has_uids = team.on_main(lambda: list(map(_has_uids, parts)))
         for number in range(len(parts)):
             if any(has_uids) and not has_uids[number]:
-                log.info(f"note: {names[number]} has no uids for --subset to choose by, so all of it is used.")
+                log.info(
+                    f"note: {names[number]} is not a pool with uids for --subset to choose by, so all of it is used. "
+                    "To choose from it too, name a subset for each source: --subset FILE::FILE."
+                )
                 subsets[number] = None
     sources: dict[int, Source] = {}
     for subset in filter(None, dict.fromkeys(subsets)):
         numbers = [number for number, own in enumerate(subsets) if own == subset]
-        selected = select_subset([parts[number] for number in numbers], subset, options.index_cache, team)
+        selected = select_subset([parts[number] for number in numbers], files[subset], options.index_cache, team)
         sources.update(zip(numbers, selected, strict=True))
     for number, part in enumerate(parts):
         if number not in sources:
@@ -117,9 +122,13 @@ def _counted(shards: ShardSet, team: Team) -> LaneSource:
 
 
 def _has_uids(part: Source | ShardSet) -> bool:
+    """Of its own: the stable ones that `pack` writes do not count."""
     if isinstance(part, ShardSet):
-        return any(uid_in(sample.members.get("json", b"")) for sample in part.first)
-    return isinstance(part, TarSource) and any(entries["has_uid"].any() for _, entries in part.pool.entries())
+        uids = (uid_in(sample.members.get("json", b"")) for sample in part.first)
+        return any(uid and not uid.endswith(MARK) for uid in uids)
+    return isinstance(part, TarSource) and any(
+        (entries["has_uid"] & ~are_stable(entries["uid"])).any() for _, entries in part.pool.entries()
+    )
 
 
 def _heads(sources: list[Source], most: int) -> list[Source]:

@@ -14,6 +14,7 @@ from clipmill.seeds import derive_seed
 from clipmill.sources.captions import Captions, json_fields
 from clipmill.sources.columns import ColumnChooser, plain
 from clipmill.sources.records import Record
+from clipmill.sources.uids import stored_members
 
 
 def picture_id(record: Record) -> int:
@@ -67,7 +68,7 @@ class SampleKey:
         for record in records:
             if self.value_of(record) is not None:
                 return
-            names = names or ["caption", "image", *_fields(record), *record.members]
+            names = names or ["caption", "image", *_fields(record), *stored_members(record.members)]
         if names:
             others = [name for name in dict.fromkeys(names) if name not in ("json", self.name)][:30]
             raise InputError(

@@ -3,24 +3,28 @@
 import bisect
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clipmill.errors import InputError
 from clipmill.seeds import derive_seed
-from clipmill.shards.index import cache_folder
-from clipmill.shards.subset_match import SubsetMatch, write_match
-from clipmill.shards.subsets import read_subset, subset_checksum
+from clipmill.shards.index import ENTRY, cache_folder
+from clipmill.shards.pool import Complete, Pool
+from clipmill.shards.subset_match import EntriesOf, SubsetMatch, uid_digest, write_match
 from clipmill.sources.exchange import share_file
 from clipmill.sources.lanes import LaneSource, Selection
 from clipmill.sources.records import Head, Record, Source, Team
 from clipmill.sources.shard_set import ShardSet, is_dry_run
+from clipmill.sources.stream import Stream
 from clipmill.sources.tars import TarSource
+from clipmill.sources.uid_lists import scan_uids, with_stable_uids
+from clipmill.sources.uids import SubsetFile
 from clipmill.storage.files import publish_copy
 from clipmill.storage.urls import Place, is_url
 from clipmill.terminal import log
@@ -30,7 +34,8 @@ _MATCH, _MISSING = "match", "missing.txt"
 
 @dataclass(frozen=True)
 class SubsetSource:
-    whole: TarSource
+    whole: Source
+    whole_firsts: Sequence[int]  # the number there of each shard's first record
     selection: Selection
     counts: NDArray[np.int64]  # of each shard
     fingerprint: str
@@ -46,49 +51,78 @@ class SubsetSource:
         match, first_shard = self.selection
         shards = np.searchsorted(self._first_numbers, numbers, side="right") - 1
         within = (np.asarray(numbers, np.int64) - self._first_numbers[shards]).tolist()
-        firsts = self.whole.pool.first_numbers
+        firsts = self.whole_firsts
         pairs = zip(shards.tolist(), within, strict=True)
         return self.whole.read(
             [firsts[shard] + int(match.places(first_shard + shard)[place]) for shard, place in pairs]
         )
 
 
-def select_subset(parts: Sequence[Source | ShardSet], subset: str, cache: str | None, team: Team) -> list[Source]:
+class _Shards(NamedTuple):
+    """A source as matching sees it. One that has no shards counts as a single one."""
+
+    shard_count: int
+    fingerprint: str
+    version: str  # of what the fingerprint passes over
+    entries_of: EntriesOf
+    first_numbers: Sequence[int] = (0,)
+
+
+def select_subset(
+    parts: Sequence[Source | ShardSet], subset: SubsetFile, cache: str | None, team: Team
+) -> list[Source]:
     """Match the subset against the sources' uids, once for the whole job. The result is cached for the next launch."""
-    sources = [part for part in parts if isinstance(part, TarSource | ShardSet)]
-    if len(sources) < len(parts):
-        raise InputError("--subset needs tar shards with uids: not a table, a folder or shards read in sequence.")
-    checksum = team.on_main(lambda: subset_checksum(subset))
-    name = f"{derive_seed(checksum, *(source.fingerprint for source in sources)):016x}"
-    firsts = [0, *itertools.accumulate(map(_shard_count, sources))]
-    # An index's fingerprint passes over empty shards, and a shard set's over a change that keeps the sizes.
-    versions = [s.version if isinstance(s, ShardSet) else s.pool.first_numbers.tobytes().hex() for s in sources]
-    folder_name = f"subset-2-{derive_seed(name, *versions):016x}"
+    if any(isinstance(part, Stream) for part in parts):
+        raise InputError("--subset cannot choose among shards that are read in sequence. Start a new run.")
+    sharded = [_as_shards(part, subset, cache, team) for part in parts]
+    name = f"{derive_seed(subset.checksum, *(each.fingerprint for each in sharded)):016x}"
+    firsts = [0, *itertools.accumulate(each.shard_count for each in sharded)]
+    folder_name = f"subset-2-{derive_seed(name, *(each.version for each in sharded)):016x}"
     folder = Path(str(cache_folder(None if is_url(cache) else cache)), folder_name)
     shared = cache_folder(cache) / folder_name
     if not team.on_main(lambda: _find_match(folder, shared)):
-        if not team.on_main(lambda: _announce_cost(sources)):
-            size = team.on_main(lambda: sum(map(len, read_subset(subset))))
-            return _estimated(sources, size)
-        team.on_main(lambda: _match(sources, firsts, subset, folder, shared))
+        if not team.on_main(lambda: all(_announce_cost(part, subset) for part in parts)):
+            each = -(-subset.size // firsts[-1])
+            return [_estimated(part, own.shard_count, each) for part, own in zip(parts, sharded, strict=True)]
+        team.on_main(lambda: _match(sharded, firsts, subset.path, folder, shared))
     share_file(folder / _MATCH, team)
     match = SubsetMatch(folder / _MATCH)
-    if not match.rows["kept"].any():
-        raise InputError(f"None of the uids in {subset} is in the data. Each sample needs its `uid` in its .json.")
-    if match.missing:
-        log.warning(f"{match.missing:,} uid(s) of {subset} are not in the data, or unusable: see {shared / _MISSING}.")
+    _report(match, subset, shared / _MISSING)
     selected: list[Source] = []
-    for source, (first, end) in zip(sources, itertools.pairwise(firsts), strict=True):
+    for part, own, (first, end) in zip(parts, sharded, itertools.pairwise(firsts), strict=True):
         selection, counts = Selection(match, first), match.rows["kept"][first:end]
-        if isinstance(source, ShardSet):
-            selected.append(LaneSource(source, counts, selection, checksum))
+        if isinstance(part, ShardSet):
+            selected.append(LaneSource(part, counts, selection, subset.checksum))
         else:
-            selected.append(SubsetSource(source, selection, counts, name))
+            selected.append(SubsetSource(part, own.first_numbers, selection, counts, name))
     return selected
 
 
-def _shard_count(source: TarSource | ShardSet) -> int:
-    return len(source.names if isinstance(source, ShardSet) else source.pool.shards)
+def _as_shards(part: Source | ShardSet, subset: SubsetFile, cache: str | None, team: Team) -> _Shards:
+    complete = partial(with_stable_uids, cache) if subset.has_stable_uids else None
+    if isinstance(part, ShardSet):  # its fingerprint passes over a change that keeps the sizes
+        return _Shards(len(part.names), part.fingerprint, part.version, partial(_entries_in_lanes, part, complete))
+    if isinstance(part, TarSource):  # and this one over empty shards
+        pool, firsts = part.pool, part.pool.first_numbers
+        entries_of = partial(_indexed_entries, pool, complete)
+        return _Shards(len(pool.shards), part.fingerprint, firsts.tobytes().hex(), entries_of, firsts)
+    entries = scan_uids(part, cache, team)
+    return _Shards(1, f"{part.fingerprint} {uid_digest(entries)}", "", lambda _: (entries, entries))
+
+
+def _indexed_entries(pool: Pool, complete: Complete | None, shard: int) -> tuple[NDArray[np.void], NDArray[np.void]]:
+    entries = pool.entries_of(shard, complete)
+    return entries, entries
+
+
+def _entries_in_lanes(
+    found: ShardSet, complete: Complete | None, shard: int
+) -> tuple[NDArray[np.void], NDArray[np.void]]:
+    listed = found.uids(shard)
+    if not complete or listed["has_uid"].all():
+        return listed, listed
+    summary, entries = found.shards.stored_contents(shard) or found.shards.contents(shard)
+    return entries, complete(summary, entries, partial(found.shards.read_ranges, shard))
 
 
 def _find_match(folder: Path, shared: Place) -> bool:
@@ -98,39 +132,33 @@ def _find_match(folder: Path, shared: Place) -> bool:
     return (folder / _MATCH).exists()
 
 
-def _announce_cost(sources: Sequence[TarSource | ShardSet]) -> bool:
+def _announce_cost(part: Source | ShardSet, subset: SubsetFile) -> bool:
     """False if matching would download shards in a dry run."""
-    may_go_on = True
-    for source in sources:
-        if isinstance(source, ShardSet) and source.is_remote:
-            present = np.setdiff1d(np.arange(len(source.names)), list(source.lost))
-            if len(present) and source.listed_uids(int(present[0])) is None:
-                may_go_on = not is_dry_run()
-                log.warning(
-                    f"No Parquet file or index lists the uids of {source.names[0]}. Finding them "
-                    f"{source.describe_cost(present)}{'' if may_go_on else '; this plan takes all uids to be there'}."
-                )
-    return may_go_on
+    if isinstance(part, ShardSet) and part.is_remote:
+        present = np.setdiff1d(np.arange(len(part.names)), list(part.lost))
+        listed = part.listed_uids(int(present[0])) if len(present) else np.zeros(0, ENTRY)
+        if listed is not None and (not subset.has_stable_uids or listed["has_uid"].all()):
+            return True
+        name, cost = part.names[0], part.describe_cost(present)
+    elif isinstance(part, TarSource) and part.pool.is_remote and subset.has_stable_uids:
+        if part.pool.entries_of(0)["has_uid"].all():
+            return True
+        name, cost = part.pool.shards[0], f"downloads {part.pool.total_bytes / 1e9:,.3g} GB once, before step 1"
+    else:
+        return True
+    estimate = "; this plan takes all uids to be there" if is_dry_run() else ""
+    log.warning(f"No Parquet file or index lists the uids of {name}. Finding them {cost}{estimate}.")
+    return not is_dry_run()
 
 
-def _estimated(sources: Sequence[TarSource | ShardSet], uids: int) -> list[Source]:
-    each = -(-uids // sum(map(_shard_count, sources)))
-    return [
-        LaneSource(s, np.full(len(s.names), each)) if isinstance(s, ShardSet) else Head(s, each * _shard_count(s))
-        for s in sources
-    ]
+def _estimated(part: Source | ShardSet, shards: int, each: int) -> Source:
+    return LaneSource(part, np.full(shards, each)) if isinstance(part, ShardSet) else Head(part, each * shards)
 
 
-def _match(
-    sources: Sequence[TarSource | ShardSet], firsts: list[int], subset: str, folder: Path, shared: Place
-) -> None:
-    readers: list[Callable[[int], NDArray[np.void]]] = [
-        source.uids if isinstance(source, ShardSet) else source.pool.entries_of for source in sources
-    ]
-
-    def entries_of(shard: int) -> NDArray[np.void]:
+def _match(sharded: Sequence[_Shards], firsts: list[int], subset: str, folder: Path, shared: Place) -> None:
+    def entries_of(shard: int) -> tuple[NDArray[np.void], NDArray[np.void]]:
         number = bisect.bisect_right(firsts, shard) - 1
-        return readers[number](shard - firsts[number])
+        return sharded[number].entries_of(shard - firsts[number])
 
     folder.mkdir(parents=True, exist_ok=True)
     write_match(folder / _MATCH, folder / _MISSING, subset, firsts[-1], entries_of)
@@ -138,3 +166,14 @@ def _match(
         with contextlib.suppress(OSError):  # it is only a cache
             for name in (_MISSING, _MATCH):
                 publish_copy(folder / name, shared / name)
+
+
+def _report(match: SubsetMatch, subset: SubsetFile, missing: Place) -> None:
+    if not (kept := int(match.rows["kept"].sum())):
+        raise InputError(f"None of the uids in {subset.path} is in the data. {subset.how_it_matches}")
+    if match.missing:
+        doubt = f" Was it made from this data? {subset.how_it_matches}" if 2 * kept < subset.size else ""
+        log.warning(
+            f"{match.missing:,} uid(s) of {subset.path} are not in the data, or unusable: see {missing}. "
+            f"That leaves {kept:,} of its {subset.size:,} samples.{doubt}"
+        )

@@ -76,7 +76,7 @@ def list_tables(paths: Sequence[Place], listing: FileList, options: DataOptions)
                 listing.reject(where, row)
             elif not column or splits.keeps(standard_name(value_at(row, column))):
                 for part in _parts_of(row, table.layout):
-                    _add_row(listing, where, part, table)
+                    _add_row(listing, where, part, table, whole=row)
     if has_splits:
         splits.report()
     else:
@@ -101,7 +101,7 @@ def _parts_of(row: Cells, layout: Layout) -> list[Cells]:
     return parts if parts and all(names_in(part, layout.pictures) for part in parts) else [row]
 
 
-def _add_row(listing: FileList, where: str, row: Cells, table: Table) -> None:
+def _add_row(listing: FileList, where: str, row: Cells, table: Table, whole: Cells) -> None:
     """A row with several pictures gives a sample for each."""
     layout = table.layout
     try:
@@ -121,7 +121,7 @@ def _add_row(listing: FileList, where: str, row: Cells, table: Table) -> None:
     for cell in names_in(row, layout.pictures) or [""]:
         try:
             name, image = image_in(cell, listing, table.locate)
-            listing.add(f"{where} ({name})", name, image, captions, label, extras)
+            listing.add(f"{where} ({name})", name, image, captions, label, extras, whole.values())
         except DamagedSampleError as error:
             listing.reject(where, str(error))
 
