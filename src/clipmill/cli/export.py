@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ema", action="store_true", help="Export the moving average of the weights that --ema-decay kept")
     add("--overwrite", action="store_true", help="Replace the files of an earlier export")
     add("--json", action="store_true", help="Print the result as JSON")
-    add_flags(parser, *(name for name in ModelOptions.model_fields if name.startswith(("force_", "image_"))))
+    add_flags(parser, *(name for name in ModelOptions.model_fields if name.startswith(("force_", "image_", "keep_"))))
     add_flags(parser, "pretrained", "cache_dir")
     add_allow_import(parser)
 

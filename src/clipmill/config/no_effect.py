@@ -86,6 +86,8 @@ def _of_training(config: CommonOptions) -> Iterator[NoEffect]:
         yield NoEffect(["warmup"], "beside --warmup-ratio")
     if config.opt != "muon":
         yield NoEffect(["fast"], f"beside --opt {config.opt}")
+    if not config.force_context_length:
+        yield NoEffect(["keep_text_positions"], "without --force-context-length")
     if not config.lock_text:
         yield NoEffect(["lock_text_freeze_layer_norm"], "without --lock-text")
     if config.lock_image and not (config.lock_image_unlocked_groups or config.vision_model):

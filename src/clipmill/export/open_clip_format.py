@@ -13,7 +13,7 @@ from clipmill.errors import InputError
 from clipmill.export.export_format import ExportFormat
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import is_from_transformers
-from clipmill.models.from_open_clip import open_clip_errors
+from clipmill.models.from_open_clip import open_clip_errors, with_decoder_length
 from clipmill.models.tokenizer_fit import open_clip_pooling
 
 USAGE = """\
@@ -32,7 +32,7 @@ def check(built: BuiltModel) -> None:
 
 
 def write(built: BuiltModel, folder: Path) -> None:
-    architecture = built.save_companions(folder)
+    architecture = with_decoder_length(built.save_companions(folder))
     architecture["text_cfg"] |= open_clip_pooling(built.model)
     if "timm_model_name" in (vision := architecture["vision_cfg"]):
         vision["timm_model_pretrained"] = False

@@ -1,5 +1,6 @@
 """Creating models: from options, or from the description that a checkpoint stores."""
 
+import json
 from types import ModuleType
 
 import open_clip
@@ -9,6 +10,7 @@ from clipmill.contracts import Json
 from clipmill.errors import InputError
 from clipmill.models import from_open_clip, from_transformers
 from clipmill.models.built_model import BuiltModel, Skeleton, companions_on_disk
+from clipmill.models.resize import Change, judge_text_change, refuse_other_shapes, resize_weights
 from clipmill.options.common import ModelOptions
 from clipmill.terminal import log
 
@@ -39,10 +41,19 @@ def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None = N
     return _library_of(options).build_skeleton(options, device, cache_dir)
 
 
-def rebuild_model(description: Json, weights: dict[str, Tensor], origin: str) -> BuiltModel:
+def rebuild_model(
+    description: Json, weights: dict[str, Tensor], origin: str, sizes: ModelOptions | None = None
+) -> BuiltModel:
+    """As it was saved, or at the image size and context length that `sizes` force."""
     library = from_transformers if is_from_transformers(description["model_cfg"]) else from_open_clip
     with companions_on_disk(description["tokenizer_files"], origin) as folder:
-        built = library.rebuild_model(description, folder, origin)
+        built = library.rebuild_model(description, folder, origin, sizes or ModelOptions())
+    if sizes:
+        change = Change(description["preprocess_cfg"]["size"], sizes.keep_text_positions)
+        if sizes.force_context_length and (before := _saved_context_length(description)):
+            judge_text_change(built.model, before, sizes.force_context_length, change)
+        weights = resize_weights(built.model, weights, change)
+        refuse_other_shapes(built.model, weights, origin)
     built.model.load_state_dict(weights)
     if built.misfit:
         log.warning(built.misfit)
@@ -66,6 +77,14 @@ def has_logit_bias(architecture: Json) -> bool:
 
 def is_generative(architecture: Json) -> bool:
     return not is_from_transformers(architecture) and open_clip.traits_from_config(architecture).generative
+
+
+def _saved_context_length(description: Json) -> int | None:
+    architecture = description["model_cfg"]
+    if not is_from_transformers(architecture):
+        return architecture["text_cfg"].get("context_length", open_clip.tokenizer.DEFAULT_CONTEXT_LENGTH)
+    settings = json.loads(description["tokenizer_files"]["tokenizer_config.json"].numpy().tobytes())
+    return settings.get("model_max_length")
 
 
 def _library_of(options: ModelOptions) -> ModuleType:

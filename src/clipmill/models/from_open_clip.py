@@ -21,9 +21,10 @@ from clipmill.errors import InputError, did_you_mean, first_line, missing_transf
 from clipmill.images.aspect import within_aspect
 from clipmill.images.decode import visible_rgb
 from clipmill.models.built_model import BuiltModel, Skeleton, as_json
+from clipmill.models.resize import Change, judge_text_change
 from clipmill.models.tokenizer_fit import fit_open_clip_pooling
 from clipmill.models.weights import load_weights, weights_file
-from clipmill.options.common import ModelOptions
+from clipmill.options.common import SIZE_OPTIONS, ModelOptions
 from clipmill.storage.urls import place_of
 
 _SIGLIP_START = {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
@@ -100,6 +101,14 @@ def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resu
     # A tag also brings its preprocessing. A file may be gone by the time that a run resumes.
     tag, file = locate_weights(name, options.pretrained if is_tag or not resuming else None)
     own_weights = not (file or resuming) and _has_own_weights(name)
+    published = None
+    if (tag or own_weights) and not resuming and any(getattr(options, each) for each in SIZE_OPTIONS):
+        published = read_architecture(options.model_copy(update=dict.fromkeys(SIZE_OPTIONS)), False, cache_dir)
+    size = to_2tuple(published["vision_cfg"].get("image_size", 1)) if published else None
+    # open_clip takes the old grid for a square, and moves every text position. timm resizes its own towers.
+    is_oblong = size and size[0] != size[1] and "timm_model_name" not in architecture["vision_cfg"]
+    if published and (options.keep_text_positions or is_oblong):
+        file, own_weights = _published_file(name, tag, cache_dir), False
     preprocess = {
         "mean": options.image_mean,
         "std": options.image_std,
@@ -123,14 +132,16 @@ def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resu
         )
         tokenizer = open_clip.get_tokenizer(name, context_length=options.force_context_length, cache_dir=cache_dir)
     if file:
-        load_weights(model, file)
-    weights = options.pretrained or (name if own_weights else None)
+        load_weights(model, file, Change(size, options.keep_text_positions))
+    elif published:
+        judge_text_change(model, _context_length(published), _context_length(architecture))
+    weights = options.pretrained or (name if own_weights or published else None)
     return BuiltFromOpenClip(model, tokenizer, architecture, weights, misfit=fit_open_clip_pooling(model, tokenizer))
 
 
 def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) -> Skeleton:
     name = options.model if ":" in options.model else options.model.replace("/", "-")
-    context = read_architecture(options, False, cache_dir)["text_cfg"].get("context_length", DEFAULT_CONTEXT_LENGTH)
+    context = _context_length(read_architecture(options, False, cache_dir))
     with torch.device(device), open_clip_errors(name):
         model = open_clip.create_model(
             name,
@@ -143,16 +154,31 @@ def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) ->
     return Skeleton(model, to_2tuple(model.visual.image_size), context, has_decoder=isinstance(model, open_clip.CoCa))
 
 
-def rebuild_model(description: Json, companions: Path, origin: str) -> BuiltModel:
-    settings = {key: description[key] for key in ("model_cfg", "preprocess_cfg")}
-    (companions / "open_clip_config.json").write_text(json.dumps(settings))
-    size = description["model_cfg"]["vision_cfg"].get("image_size")  # a timm tower obeys only a forced size
+def rebuild_model(description: Json, companions: Path, origin: str, sizes: ModelOptions) -> BuiltModel:
+    settings = as_json({key: description[key] for key in ("model_cfg", "preprocess_cfg")})
+    architecture = settings["model_cfg"]
+    if forced := _forced_shape(sizes)["force_image_size"]:
+        architecture["vision_cfg"]["image_size"] = settings["preprocess_cfg"]["size"] = forced
+    if sizes.force_context_length:
+        architecture["text_cfg"]["context_length"] = sizes.force_context_length
+    (companions / "open_clip_config.json").write_text(
+        json.dumps(settings | {"model_cfg": with_decoder_length(architecture)})
+    )
+    size = architecture["vision_cfg"].get("image_size")  # a timm tower obeys only a forced size
     name = f"local-dir:{companions}"
     with open_clip_errors(origin):
         model = open_clip.create_model(name, load_weights=False, pretrained_text=False, force_image_size=size)
         tokenizer = open_clip.get_tokenizer(name)
     misfit = fit_open_clip_pooling(model, tokenizer)
-    return BuiltFromOpenClip(model, tokenizer, description["model_cfg"], origin, misfit=misfit)
+    return BuiltFromOpenClip(model, tokenizer, architecture, origin, misfit=misfit)
+
+
+def with_decoder_length(architecture: Json) -> Json:
+    """A forced context length holds for CoCa's decoder too."""
+    decoder, length = architecture.get("multimodal_cfg"), architecture["text_cfg"].get("context_length")
+    return (
+        architecture | {"multimodal_cfg": decoder | {"context_length": length}} if decoder and length else architecture
+    )
 
 
 def locate_weights(name: str, pretrained: str | None) -> tuple[str | None, str | None]:
@@ -167,6 +193,21 @@ def locate_weights(name: str, pretrained: str | None) -> tuple[str | None, str |
     if not place_of(file := weights_file(pretrained)).is_file():
         raise InputError(f"There is no file of weights at {pretrained}.")
     return None, file
+
+
+def _published_file(name: str, tag: str | None, cache_dir: str | None) -> str:
+    """The weights that open_clip would load for this model."""
+    kind, _, place = name.partition(":")
+    with open_clip_errors(name):
+        if tag:
+            return open_clip.download_pretrained(open_clip.get_pretrained_cfg(name, tag), cache_dir=cache_dir)
+        if kind == "hf-hub":
+            return open_clip.pretrained.download_pretrained_from_hf(place, cache_dir=cache_dir)
+    return weights_file(place)
+
+
+def _context_length(architecture: Json) -> int:
+    return architecture["text_cfg"].get("context_length", DEFAULT_CONTEXT_LENGTH)
 
 
 def _forced_shape(options: ModelOptions) -> Json:

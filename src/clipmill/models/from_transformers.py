@@ -16,7 +16,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -27,6 +26,7 @@ from clipmill.images.aspect import within_aspect
 from clipmill.images.decode import visible_rgb
 from clipmill.models.built_model import BuiltModel, Skeleton, as_json
 from clipmill.models.image_processors import ImageProcessor, apply_image_options, preprocess_of
+from clipmill.models.resize import Change, judge_text_change, position_tables, resize_weights
 from clipmill.models.tokenizer_fit import fit_transformers_pooling, with_trained_case
 from clipmill.models.weights import load_weights, weights_file
 from clipmill.options.base import flag_of
@@ -42,6 +42,7 @@ _KINDS = ("clip", "siglip", DUAL)
 _OPEN_CLIPS_OPTIONS = ("pretrained_image", "force_quick_gelu", "force_patch_dropout", "force_custom_text")
 _VOLATILE = ("_name_or_path", "_commit_hash", "transformers_version", "torch_dtype", "dtype", "architectures")
 _USUAL_CONTEXT = 128
+_STRETCHABLE = ("clip_text_model", "siglip_text_model")
 # Whole models of which a tower is taken, and the encoders of models that also have a decoder.
 _TOWER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "clip_text_model": "CLIPTextModel"}
 _TOWER_CLASSES |= {"siglip_text_model": "SiglipTextModel"}
@@ -86,14 +87,27 @@ def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None
             f"{options.model} is a {architecture.get('model_type')} model, not CLIP, SigLIP or a dual encoder. "
             "To join two encoders, give --vision-model and --text-model."
         )
-    own = architecture.get("clipmill", {})  # from an export
+    architecture = _at_forced_sizes(architecture, options)
+    if siglip and architecture["model_type"] != "siglip":
+        architecture["clipmill"]["logit_bias"] = True
+    return architecture
+
+
+def _at_forced_sizes(architecture: Json, options: ModelOptions) -> Json:
+    architecture = as_json(architecture)
+    own, text = architecture.setdefault("clipmill", {}), architecture["text_config"]  # an export has its own already
     if side := _forced_side(options):
         own["image_size"] = side
-    if options.force_context_length:
-        own["context_length"] = options.force_context_length
-    if siglip and architecture["model_type"] != "siglip":
-        own["logit_bias"] = True
-    return as_json(architecture | {"clipmill": own})
+    if length := options.force_context_length:
+        own["context_length"] = length
+        if options.keep_text_positions and text.get("model_type") in _STRETCHABLE and length > _positions_of(text):
+            text["max_position_embeddings"] = length
+    return architecture
+
+
+def _positions_of(text_config: Json) -> int:
+    with transformers_errors(text_config["model_type"]) as transformers:
+        return transformers.AutoConfig.for_model(**text_config).max_position_embeddings
 
 
 def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resuming: bool) -> BuiltModel:
@@ -104,9 +118,16 @@ def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resu
     with transformers_errors(options.model) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.tokenizer or text, cache_dir=cache_dir)
         processor = _image_processor(vision, architecture, options, cache_dir)
-        model = _assemble(architecture, *stored, cache_dir=cache_dir, joined=bool(options.vision_model))
+        change = Change(kept_text_positions=options.keep_text_positions)
+        model = _assemble(architecture, *stored, cache_dir=cache_dir, joined=bool(options.vision_model), change=change)
     if options.pretrained and not resuming:
-        load_weights(model, weights_file(options.pretrained))
+        load_weights(model, weights_file(options.pretrained), change)
+    elif stored[1] and options.force_context_length:
+        published = read_architecture(options.model_copy(update={"force_context_length": None}), siglip, cache_dir)
+        before = _context_length(model, published, tokenizer)
+        if published["text_config"].get("model_type") in _STRETCHABLE:
+            before = min(before, _positions_of(published["text_config"]))
+        judge_text_change(model, before, _context_length(model, architecture, tokenizer), change)
     weights = options.pretrained or (options.model if any(stored) else None)
     return _complete(model, tokenizer, processor, architecture, weights)
 
@@ -120,11 +141,14 @@ def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) ->
     return Skeleton(model, preprocess_of(processor)["size"], _context_length(model, architecture, None))
 
 
-def rebuild_model(description: Json, companions: Path, origin: str) -> BuiltModel:
+def rebuild_model(description: Json, companions: Path, origin: str, sizes: ModelOptions) -> BuiltModel:
+    architecture = _at_forced_sizes(description["model_cfg"], sizes)
     with transformers_errors(origin) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(companions)
         processor = transformers.AutoImageProcessor.from_pretrained(companions)
-        return _complete(_assemble(description["model_cfg"]), tokenizer, processor, description["model_cfg"], origin)
+        if side := _forced_side(sizes):
+            apply_image_options(processor, ModelOptions(), side)
+        return _complete(_assemble(architecture), tokenizer, processor, architecture, origin)
 
 
 def whole_config(architecture: Json) -> "PretrainedConfig":
@@ -270,19 +294,22 @@ def _assemble(
     *,
     cache_dir: str | None = None,
     joined: bool = False,
+    change: Change | None = None,
 ) -> TransformersModel:
     """With weights from the places given, or else random ones."""
     import transformers
 
     config = whole_config(architecture)
     if config.model_type != DUAL or (vision and not joined):
-        whole = _create(transformers.AutoModel, config, vision, cache_dir)
+        whole = _create(transformers.AutoModel, config, vision, cache_dir, change)
         towers = whole.vision_model, whole.text_model
         projections = None if config.model_type == "siglip" else (whole.visual_projection, whole.text_projection)
         scale, bias = whole.logit_scale, getattr(whole, "logit_bias", None)
     else:
         towers = tuple(
-            _create(getattr(transformers, _TOWER_CLASSES.get(part.model_type, "AutoModel")), part, place, cache_dir)
+            _create(
+                getattr(transformers, _TOWER_CLASSES.get(part.model_type, "AutoModel")), part, place, cache_dir, change
+            )
             for part, place in ((config.vision_config, vision), (config.text_config, text))
         )
         image, words = (nn.Linear(width_of(tower), config.projection_dim, bias=False) for tower in towers)
@@ -294,7 +321,11 @@ def _assemble(
 
 
 def _create(
-    kind: type["PreTrainedModel"], config: "PretrainedConfig", place: str | None, cache_dir: str | None
+    kind: type["PreTrainedModel"],
+    config: "PretrainedConfig",
+    place: str | None,
+    cache_dir: str | None,
+    change: Change | None = None,
 ) -> "PreTrainedModel":
     if place is None:
         return kind.from_config(config, dtype=torch.float32) if hasattr(kind, "from_config") else kind(config)
@@ -303,27 +334,24 @@ def _create(
     resized = sorted(name for name, *_ in report["mismatched_keys"])
     # A classifier's checkpoint has no pooling layer, which then starts anew like the projection after it.
     lost = [name for name in (*report["missing_keys"], *resized) if "pooler" not in name]
-    if lost := sorted(name for name in lost if name not in resized or "position_embedding" not in name):
+    if lost := sorted(name for name in lost if name not in resized or name not in position_tables(model)):
         raise InputError(f"{place} lacks these weights, or has them in other shapes:{listing(lost, 3)}")
     if resized:
-        original = copy.deepcopy(config)
-        tower = getattr(original, "vision_config", original)
-        stored = _config_of(place, cache_dir)
-        tower.image_size = stored.get("vision_config", stored).get("image_size", type(tower)().image_size)
-        stored_model = kind.from_pretrained(place, config=original, **settings)[0]
-        with torch.no_grad():
-            for name in resized:
-                _resize_positions(stored_model.get_parameter(name), model.get_parameter(name))
+        saved = kind.from_pretrained(place, config=_at_saved_sizes(config, place, cache_dir), **settings)[
+            0
+        ].state_dict()
+        tables = resize_weights(model, {name: saved[name] for name in resized}, change or Change())
+        model.load_state_dict(tables, strict=False)
     return model
 
 
-def _resize_positions(stored: Tensor, new: Tensor) -> None:
-    """Interpolate the square of patch positions, and keep those of any tokens before it."""
-    stored, new = stored.flatten(0, -2), new.view(-1, new.shape[-1])
-    side, new_side = math.isqrt(len(stored)), math.isqrt(len(new))
-    extra = len(stored) - side**2
-    grid = stored[extra:].T.reshape(1, -1, side, side)
-    new.copy_(torch.cat([stored[:extra], F.interpolate(grid, new_side, mode="bicubic")[0].flatten(1).T]))
+def _at_saved_sizes(config: "PretrainedConfig", place: str, cache_dir: str | None) -> "PretrainedConfig":
+    """For a whole model's configuration, or a tower's."""
+    original, stored = copy.deepcopy(config), _config_of(place, cache_dir)
+    for part, name in (("vision_config", "image_size"), ("text_config", "max_position_embeddings")):
+        if hasattr(tower := getattr(original, part, original), name):
+            setattr(tower, name, stored.get(part, stored).get(name, getattr(type(tower)(), name)))
+    return original
 
 
 def _context_length(model: TransformersModel, architecture: Json, tokenizer: "PreTrainedTokenizerBase") -> int:
@@ -336,7 +364,9 @@ def _context_length(model: TransformersModel, architecture: Json, tokenizer: "Pr
         usual, most, getattr(tokenizer, "model_max_length", most)
     )
     if length > most:
-        raise InputError(f"The text encoder has only {most} positions. Lower --max-seq-length.")
+        can_stretch = model.text_model.config.model_type in _STRETCHABLE
+        cure = ", or stretch them with --keep-text-positions 20" if can_stretch else ""
+        raise InputError(f"The text encoder has only {most} positions. Lower --max-seq-length{cure}.")
     return length
 
 

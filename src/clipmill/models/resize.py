@@ -16,6 +16,7 @@ from timm.layers import resize_rel_pos_bias_table
 from torch import Tensor, nn
 
 from clipmill.errors import InputError, listing
+from clipmill.terminal import log
 from clipmill.towers.tower import LibraryModule
 
 Sides = tuple[int, int]  # height and width
@@ -77,6 +78,30 @@ def refuse_other_shapes(model: nn.Module, weights: Mapping[str, Tensor], origin:
             f"The weights in {origin} have other shapes than this model's, and cannot be resized to them. "
             f"Check --model, --force-image-size and --force-context-length:{listing(misfits, 3)}"
         )
+
+
+def judge_text_change(model: nn.Module, before: int, now: int, change: Change = _PLAIN_CHANGE) -> None:
+    """Say what it does to a trained text tower that its context length goes from `before` to `now`."""
+    table = next((each for each in position_tables(model).values() if isinstance(each, TextPositions)), None)
+    if table is None or before == now:
+        return
+    if table.sees_padding:
+        log.warning(
+            f"This text tower was trained on {before} tokens, and its embeddings depend on the padding, as SigLIP's "
+            f"do. At {now} tokens they all change, and it needs training anew. To keep them, use {before} tokens."
+        )
+    elif not change.kept_text_positions and not (table.cuts and now < before):
+        log.warning(
+            f"Going from {before} to {now} tokens moves every text position, and so changes short captions too. "
+            "Pass --keep-text-positions 20 to keep the first ones, as Long-CLIP does."
+        )
+
+
+def judge_saved_text(model: nn.Module, weights: Mapping[str, Tensor], change: Change) -> None:
+    """The same for weights that are not yet resized."""
+    for name, table in position_tables(model).items():
+        if isinstance(table, TextPositions) and name in weights and _differs(table, weights[name], change):
+            judge_text_change(model, table.length_of(weights[name].shape), table.length_of(table.shape), change)
 
 
 @dataclass(frozen=True)
@@ -247,7 +272,8 @@ def _grid_of(cells: int, new: Sides, image_size: Sequence[int] | None) -> Sides 
 
 def _stretched(rows: Tensor, length: int, kept: int, is_moment: bool) -> Tensor:
     """Long-CLIP's way (arXiv:2403.15378). Past the last row, weights go on in a straight line."""
-    kept = min(kept, len(rows) - 1)
+    if kept >= len(rows):
+        raise InputError(f"--keep-text-positions {kept} leaves none of the {len(rows)} positions to stretch. Lower it.")
     places = kept + torch.arange(length - kept) * ((len(rows) - kept) / (length - kept))
     lower = places.long().clamp(max=len(rows) - 2)
     share = (places - lower).clamp(max=1) if is_moment else places - lower

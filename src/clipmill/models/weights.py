@@ -1,11 +1,13 @@
 """Loading files of weights, whoever wrote them, without running their pickles."""
 
 import contextlib
+import json
 import os
 import pickle
 import re
 import tempfile
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import open_clip
@@ -13,7 +15,9 @@ import torch
 import xxhash
 from safetensors import safe_open
 
+from clipmill.contracts import Json
 from clipmill.errors import ClipmillError, InputError, first_line, listing
+from clipmill.models.resize import Change, judge_saved_text, refuse_other_shapes, resize_weights
 from clipmill.storage.files import entries_of, on_disk
 from clipmill.storage.urls import place_of
 from clipmill.towers.transformers_towers import TransformersModel
@@ -47,13 +51,13 @@ def weights_file(path: str) -> str:
     raise InputError(f"{path} has several files of weights. {cure}:{listing(files, 5)}")
 
 
-def load_weights(model: torch.nn.Module, path: str) -> None:
-    """open_clip's models go through open_clip, which converts layouts and resizes position embeddings."""
+def load_weights(model: torch.nn.Module, path: str, change: Change | None = None) -> None:
+    """At the model's sizes. open_clip's models go through open_clip, which converts other programs' layouts."""
     try:
         with tempfile.TemporaryDirectory() as scratch, on_disk(path) as local:
             _refuse_torchscript(local, path)
             _refuse_other_library(model, str(local), path)
-            file = _unwrapped(str(local), Path(scratch))
+            file = _fitted(model, str(local), path, change or Change(), Path(scratch))
             if isinstance(model, TransformersModel):
                 unmatched = model.load_state_dict(open_clip.factory.load_state_dict(file), strict=False)
             else:
@@ -72,6 +76,19 @@ def load_weights(model: torch.nn.Module, path: str) -> None:
         names += [f"not in the model: {name}" for name in unmatched.unexpected_keys]
         cure = "Pass --siglip" if unmatched.unexpected_keys == ["logit_bias"] else "Check --model and the --force flags"
         raise InputError(f"The weights in {path} are another model's. {cure}:{listing(names, 3)}")
+
+
+def fitted_weights(
+    model: torch.nn.Module, stored: dict[str, torch.Tensor], origin: str, change: Change
+) -> dict[str, torch.Tensor]:
+    """Under the model's names, and at its sizes. Raises `InputError` for any that cannot be resized."""
+    weights = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
+    if isinstance(model, open_clip.CustomTextCLIP | open_clip.CoCa):
+        weights = open_clip.model.convert_to_custom_text_state_dict(weights)
+    resized = resize_weights(model, weights, change)
+    refuse_other_shapes(model, resized, origin)
+    judge_saved_text(model, weights, change)
+    return resized
 
 
 def read_tensors(path: str) -> dict[str, torch.Tensor]:
@@ -119,19 +136,37 @@ def _refuse_other_library(model: torch.nn.Module, local: str, path: str) -> None
         raise InputError(f"The weights in {path} are in open_clip's format, and --model is transformers'. {cure}.")
 
 
-def _unwrapped(path: str, scratch: Path) -> str:
-    """The file itself, or a copy without the prefixes that DDP and torch.compile give to names."""
-    if path.endswith((".npz", ".npy")):
-        return path
-    weights = _stored_tensors(path)
-    if not any(map(_WRAPPERS.search, weights)):
-        return path
-    torch.save({_WRAPPERS.sub("", name): tensor for name, tensor in weights.items()}, scratch / "weights.pt")
+def _fitted(model: torch.nn.Module, local: str, path: str, change: Change, scratch: Path) -> str:
+    """The file itself, or a copy that is resized, and lacks the prefixes that DDP and torch.compile give to names."""
+    if local.endswith((".npz", ".npy")):
+        if change.kept_text_positions:
+            raise InputError(f"--keep-text-positions does not apply to {path}. Export the model first, as it is.")
+        return local
+    stored = _stored_tensors(local)
+    change = replace(change, saved_image_size=change.saved_image_size or _saved_image_size(local))
+    resized = fitted_weights(model, stored, path, change)
+    if all(tensor is stored.get(name) for name, tensor in resized.items()):
+        return local
+    torch.save(resized, scratch / "weights.pt")
     return str(scratch / "weights.pt")
+
+
+def _saved_image_size(path: str) -> list[int] | None:
+    """Our checkpoints and open_clip's folders state it."""
+    with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
+        if not path.endswith(".safetensors") and "run" in (stored := _load(path)):
+            return list(stored["run"]["model"]["preprocess_cfg"]["size"])
+        settings = json.loads(Path(path).with_name("open_clip_config.json").read_bytes())
+        return list(open_clip.utils.to_2tuple(settings["model_cfg"]["vision_cfg"]["image_size"]))
+    return None
+
+
+def _load(path: str) -> Json:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
 
 def _stored_tensors(path: str) -> dict[str, torch.Tensor]:
     if path.endswith(".safetensors"):
         return open_clip.factory.load_state_dict(path)
-    stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    stored = _load(path)
     return stored.get("state_dict", stored)

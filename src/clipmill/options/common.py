@@ -344,6 +344,8 @@ class TaskOptions(EvaluationOptions, ReadOptions):
     """All that opening an evaluation task needs."""
 
 
+# A model's tables of positions are resized to follow these.
+SIZE_OPTIONS = ("force_image_size", "force_context_length", "keep_text_positions")
 # These make one run a different experiment from another.
 DEFINING_GROUPS = (ModelOptions, DataOptions, RecipeOptions, ScheduleOptions, OptimizerOptions, FineTuningOptions)
 OTHER_GROUPS = (ExecutionOptions, LoaderOptions, CheckpointOptions, LoggerOptions, EvaluationOptions, LaunchOptions)

@@ -23,6 +23,7 @@ from clipmill.engine.update import Update
 from clipmill.errors import InputError
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_model
+from clipmill.models.resize import Change
 from clipmill.models.weights import digest_of, load_weights
 from clipmill.models.wise_ft import Blender
 from clipmill.options.common import CommonOptions
@@ -144,8 +145,8 @@ def _named_model(plan: RunPlan, world: World) -> BuiltModel:
     if not replaced:
         world.on_main(lambda: check_pretrained(config.pretrained, built))
     if plan.start.weights:
-        local = fetch(place_of(plan.start.weights), world)
-        world.on_all(lambda: load_weights(built.model, str(local.path)))
+        local, change = fetch(place_of(plan.start.weights), world), Change(None, config.keep_text_positions)
+        world.on_all(lambda: load_weights(built.model, str(local.path), change))
     return built
 
 

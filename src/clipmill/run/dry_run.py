@@ -10,9 +10,11 @@ from clipmill.checkpoint.discovery import ALONE
 from clipmill.errors import DamagedSampleError, InputError, listing
 from clipmill.evaluation.task import RunEvaluation
 from clipmill.images.decode import decode_image
-from clipmill.models.factory import read_architecture
+from clipmill.models.factory import build_skeleton, read_architecture
 from clipmill.models.footprint import measure_footprint
-from clipmill.options.common import ModelOptions
+from clipmill.models.resize import Change
+from clipmill.models.weights import fitted_weights, read_tensors, weights_file
+from clipmill.options.common import CommonOptions, ModelOptions
 from clipmill.run.build import prepare_model
 from clipmill.run.plan import RunPlan
 from clipmill.shards.patterns import PIPE
@@ -36,8 +38,21 @@ def rehearse(plan: RunPlan) -> None:
     _try_evaluation_data(plan)
     if obstacle := _obstacle_to_building(plan):
         log.info(f"note: the model's weights and tokenizer are checked only when training starts, since {obstacle}.")
+        if not (plan.recipe.own_model or plan.checkpoint):
+            _try_shapes(plan.config, plan.start.weights or plan.config.pretrained)
     elif plan.recipe.own_model or _places_of_model(plan.config) or plan.start.weights:
         prepare_model(plan, ALONE)
+
+
+def _try_shapes(config: CommonOptions, weights: str | None) -> None:
+    """Whether a file on this disk can be resized to the model, which is built without any weights."""
+    if weights and os.path.exists(weights):
+        try:
+            model = build_skeleton(config, "meta", config.cache_dir).model
+        except (RuntimeError, NotImplementedError, InputError):  # some models' code looks at values
+            return
+        change = Change(kept_text_positions=config.keep_text_positions)
+        fitted_weights(model, read_tensors(weights_file(weights)), weights, change)
 
 
 def _try_training_data(plan: RunPlan) -> None:

@@ -23,8 +23,8 @@ from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_model, is_from_transformers, rebuild_model
 from clipmill.models.weights import digest_of, load_weights
 from clipmill.models.wise_ft import set_to_blend
-from clipmill.options.base import flag_of
-from clipmill.options.common import ModelOptions
+from clipmill.options.base import changed_among, flag_of, refuse_changed
+from clipmill.options.common import SIZE_OPTIONS, ModelOptions
 from clipmill.recipes.lookup import model_kinds
 from clipmill.run.folder import RunFolder
 from clipmill.run.resume import build_start, check_pretrained
@@ -75,10 +75,9 @@ class OpenedModel:
         built = self.built
         given = self.options.model_dump(mode="json", include=set(ModelOptions.model_fields), exclude_defaults=True)
         given["model"] = str(self.checkpoint.path) if self.checkpoint else self.options.model
-        options = {"model": given["model"]} if self.checkpoint else given
         facts = json.dumps([digest_of(built.model), built.preprocess, _activations(built.model)], sort_keys=True)
         digest = hashlib.sha256(facts.encode()).hexdigest()[:32]
-        return StoredModel(digest=digest, options=options, ema=self.weights_key == EMA_WEIGHTS)
+        return StoredModel(digest=digest, options=given, ema=self.weights_key == EMA_WEIGHTS)
 
     def mention_alpha(self) -> None:
         if self.own_alpha != 1:
@@ -152,11 +151,11 @@ def open_model(
     elif isinstance(path, Path) and any((path / name).is_file() for name in ("config.json", "modules.json")):
         options = options.model_copy(update={"model": f"hf:{path}"})
     elif is_url(path) or path.exists() or _looks_like_a_path(options.model):
-        _refuse_model_options(options, path, {"model", "pretrained"} if blends else {"model"})
+        _refuse_model_options(options, path, {"model", "pretrained"} if blends else {"model", *SIZE_OPTIONS})
         checkpoint = _find_checkpoint(path, world)
         if key not in checkpoint.contents:
             raise InputError(f"{checkpoint.path} has no moving average. A run keeps one only with --ema-decay.")
-        return OpenedModel(_rebuild(checkpoint, key, allowed), checkpoint, options, cache_dir, key)
+        return OpenedModel(_rebuild(checkpoint, key, allowed, options), checkpoint, options, cache_dir, key)
     if ema:
         raise InputError(f"{options.model} is not a run, so it has no moving average.")
     built = build_model(options, cache_dir=cache_dir)
@@ -171,17 +170,19 @@ def _activations(model: torch.nn.Module) -> list[str]:
     return sorted({name for module in model.modules() if "GELU" in (name := type(module).__name__)})
 
 
-def _rebuild(checkpoint: Checkpoint, key: str, allowed: Sequence[str]) -> BuiltModel:
+def _rebuild(checkpoint: Checkpoint, key: str, allowed: Sequence[str], options: ModelOptions) -> BuiltModel:
     description, weights, origin = checkpoint.facts.model, checkpoint.contents[key], str(checkpoint.path)
     for kind in model_kinds().values():
         if kind.describes(description["model_cfg"]):
+            refuse_changed(options, SIZE_OPTIONS, f"does not apply to {origin}, which keeps the sizes of its run.")
             return kind.rebuild(description, weights, origin, allowed)
-    return rebuild_model(description, weights, origin)
+    return rebuild_model(description, weights, origin, options if changed_among(options, SIZE_OPTIONS) else None)
 
 
 def _refuse_model_options(options: ModelOptions, path: Place, but: set[str]) -> None:
     if given := sorted(options.model_fields_set & ModelOptions.model_fields.keys() - but):
-        raise InputError(f"{flag_of(given[0])} does not apply to {path}: a checkpoint describes its own model.")
+        reason = " beside --alpha" if given[0] in SIZE_OPTIONS and "pretrained" in but else ""
+        raise InputError(f"{flag_of(given[0])} does not apply to {path}{reason}: a checkpoint describes its own model.")
 
 
 def _looks_like_a_path(name: str) -> bool:

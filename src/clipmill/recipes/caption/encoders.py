@@ -47,7 +47,8 @@ class OpenedEncoder(NamedTuple):
 def model_options(config: CaptionOptions, pretrained: str | None = None) -> ModelOptions:
     """Those that describe `--model` itself."""
     own = config.model_dump(
-        include=ModelOptions.model_fields.keys() - {"vision_model", "tokenizer", "force_context_length"}
+        include=ModelOptions.model_fields.keys()
+        - {"vision_model", "tokenizer", "force_context_length", "keep_text_positions"}
     )
     return ModelOptions.model_validate(own | {"pretrained": pretrained})
 

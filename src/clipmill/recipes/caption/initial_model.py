@@ -14,6 +14,7 @@ from clipmill.contracts import Json
 from clipmill.errors import InputError, listing
 from clipmill.models.built_model import as_json, companions_on_disk, files_as_tensors
 from clipmill.models.captioning.parts import Tokenizer
+from clipmill.models.resize import Change, judge_saved_text, resize_weights
 from clipmill.models.weights import read_tensors
 from clipmill.options.import_paths import outside_code
 from clipmill.parallel import usable_cores
@@ -87,6 +88,9 @@ def start_captioner(config: CaptionOptions, beginning: Beginning) -> BuiltCaptio
     if vectors:
         notes["word vectors"] = _start_embeddings(model, vectors, words)
     if earlier:
+        change = Change(inherited.get("preprocess_cfg", {}).get("size"), config.keep_text_positions)
+        judge_saved_text(model, earlier.weights, change)
+        earlier = earlier._replace(weights=resize_weights(model, earlier.weights, change))
         _load_earlier(model, earlier, can_grow=isinstance(tokenizer, WordVocabulary) and bool(inherited))
 
     typed = {key: getattr(config, f"image_{key}") for key in ("mean", "std", "interpolation", "resize_mode")}

@@ -16,6 +16,8 @@ Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TransformerDecoder(Decoder):
+    text_position_table = "positions"  # resized for another context length
+
     def __init__(
         self,
         sizes: DecoderSizes,
