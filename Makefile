@@ -4,6 +4,8 @@ RUN ?= .venv/bin/python
 # CI sets this to constraints.txt. Without it, pip takes the newest versions that pyproject.toml allows.
 CONSTRAINTS ?=
 needs = $(if $(filter .venv/bin/python,$(RUN)),.venv/.has-$(1))
+# The tests start many processes, each of which would otherwise compile the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-cluster test-gpu gpu lint bench bench-reshard
 

@@ -94,6 +94,7 @@ def launched(side: str, job: Job) -> Iterator[Launch]:
     """Past its start-up and its first steps. It is ended before it saves."""
     program, flags = ("clipmill", job.own_flags) if side == "clipmill" else (job.peer, job.peer_flags)
     environment = with_peer_packages(job.peer_packages) if program == "open_clip" else dict(os.environ)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the trainer would outlive the benchmark
     with tempfile.TemporaryDirectory() as logs:
         command = [sys.executable, "-u", "-m", *_COMMANDS[program], *job.flags(), *flags, f"--logs={logs}"]
         with subprocess.Popen(
