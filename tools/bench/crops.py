@@ -4,6 +4,7 @@ The photographs are from the MATE desktop's backgrounds, and the captions from t
 """
 
 import io
+import itertools
 import random
 import sys
 from collections.abc import Iterator
@@ -26,6 +27,13 @@ def ensure_shards(folder: Path, captions_joined: int = 1) -> str:
     if not (folder / "sizes.json").exists():
         write_shards(folder, _samples(captions_joined), SAMPLES // SHARDS)
     return str(folder / f"{{00000..{SHARDS - 1:05}}}.tar")
+
+
+def ensure_small_shard(folder: Path, count: int) -> str:
+    """The first samples alone, for a job of many epochs."""
+    if not (folder / "sizes.json").exists():
+        write_shards(folder, itertools.islice(_samples(1), count), count)
+    return str(folder / "00000.tar")
 
 
 def _samples(captions_joined: int) -> Iterator[Sample]:

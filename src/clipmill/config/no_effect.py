@@ -15,7 +15,7 @@ from clipmill.config.scales import with_scale
 from clipmill.config.train_config import RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
 from clipmill.options.base import NoEffect, Options, changed_among, flag_of
-from clipmill.options.common import CommonOptions, DataOptions
+from clipmill.options.common import FEATURE_CACHE_OPTIONS, CommonOptions, DataOptions
 from clipmill.options.derived import recipe_family, upsampling_factors
 from clipmill.options.import_paths import is_import_path
 from clipmill.storage.urls import is_url
@@ -104,6 +104,10 @@ def _of_running(config: CommonOptions, run: Circumstances) -> Iterator[NoEffect]
         yield NoEffect(("lanes", "shuffle_block"), "unless shards are read in the lane order")
     if not config.torchcompile:
         yield NoEffect(("torchcompile_backend", "torchcompile_mode"), "without --torchcompile")
+    if not (config.lock_text or config.views):
+        yield NoEffect(FEATURE_CACHE_OPTIONS, "without --lock-text or --views")
+    if config.cache_features is False:
+        yield NoEffect(("feature_cache", "feature_cache_gb"), "beside --no-cache-features")
     if not run.is_on_cuda:
         yield NoEffect(("use_bn_sync", "deterministic"), "on the CPU")
     if run.micro_batches > 1 or config.fsdp:

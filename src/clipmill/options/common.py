@@ -37,6 +37,7 @@ PrecisionName = Literal["amp_bf16", "amp", "fp32", "amp_bfloat16", "bf16", "fp16
 DEFAULT_BATCH_SIZE = 64
 DEFAULT_IMAGE_KEY = "jpg;png;jpeg;webp"
 DEFAULT_MAX_IMAGE_PIXELS = 250_000_000
+FEATURE_CACHE_OPTIONS = ("cache_features", "feature_cache", "feature_cache_gb")
 
 
 class Augmentation(Options):
@@ -132,7 +133,7 @@ class DataOptions(Options):
     aug_ramp_start: Amount | None = option(None, "Augment nothing before this epoch, and gradually more after it")
     aug_ramp_epochs: Amount | None = option(None, "Epochs until --aug-cfg has its full strength (default: the rest)")
     views: PositiveCount | None = option(
-        None, "Give each picture K fixed augmentations, so that frozen features can be cached", le=1024
+        None, "Give each picture K fixed augmentations, so that frozen features can be cached", fixed=True, le=1024
     )
     scaled_decoding: bool = option(False, "Decode large JPEGs at a reduced size. It is faster, but changes the pixels")
     read_run: PositiveCount | None = option(
@@ -251,6 +252,11 @@ class ExecutionOptions(Options):
     device_memory: PositiveAmount | None = option(None, "Memory of each rank in GiB (default: its device's)")
     fsdp: bool = option(False, "Shard the weights, gradients and optimizer state across the ranks")
     fast_towers: bool = option(True, "Skip work in the towers that cannot change the result")
+    cache_features: bool | None = option(
+        None, "Keep the outputs of frozen towers and blocks on disk for later epochs (default: where it pays)"
+    )
+    feature_cache: FilePath | None = option(None, "Folder for this node's cached features (default: in $TMPDIR)")
+    feature_cache_gb: PositiveAmount | None = option(None, "Largest size of the feature cache, in GB (default: 50)")
     torchcompile: bool = option(False, "Compile the towers with torch.compile")
     torchcompile_backend: str = option("inductor", "Backend of torch.compile")
     torchcompile_mode: Literal["default", "max-autotune-no-cudagraphs"] | None = option(None, "Mode of torch.compile")

@@ -19,6 +19,7 @@ from clipmill.options.base import Options, RawOptions
 from clipmill.options.common import CommonOptions
 from clipmill.report.gallery import Gallery
 from clipmill.sources.records import Record, Team
+from clipmill.towers.frozen_part import FrozenPart
 from clipmill.towers.tower import ClipModel
 
 # At run time always a `TrainConfig`. A recipe names the part of it that it reads.
@@ -54,6 +55,8 @@ class Method:
     # Work for all ranks before the first step, given the whole model with the weights that this launch starts from.
     set_up: Callable[[ClipModel, World], None] | None = None
     side_files: dict[str, bytes] = field(default_factory=dict)  # for the run folder, by name
+    # Those that the transform collates for and the objective calls. The run may cache their outputs.
+    frozen_parts: Sequence[FrozenPart] = ()
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from clipmill.models.weights import digest_of, load_weights
 from clipmill.models.wise_ft import Blender
 from clipmill.options.common import CommonOptions
 from clipmill.recipes.recipe import Beginning, Method
+from clipmill.run.cached_features import CachedFeatures
 from clipmill.run.export_model import check_export
 from clipmill.run.plan import RunPlan
 from clipmill.run.resume import build_start, check_pretrained, check_same_preprocessing, check_same_start
@@ -72,7 +73,8 @@ def build_run(plan: RunPlan, world: World) -> BuiltRun:
     def evaluated_model(replacements: Mapping[str, Tensor]) -> ClipModel:
         return blend(whole_model(replacements)) if blend else whole_model(replacements)
 
-    summary = _summary(plan, built, weights, world) | method.summary
+    cached = CachedFeatures(method.frozen_parts, plan, built, world)
+    summary = _summary(plan, built, weights, world) | method.summary | cached.summary
     groups = _parameter_groups(config, method, weights)
     if is_sharded:
         groups = shard(method.objective, groups, world)
@@ -80,6 +82,7 @@ def build_run(plan: RunPlan, world: World) -> BuiltRun:
     state = TrainState(weights, update.optimizer, update.loss_scaler, ema=update.ema)
     if plan.checkpoint:
         plan.checkpoint.restore(state)
+    cached.start()
     if method.set_up:
         method.set_up(whole_model({}), world)
     return BuiltRun(built, method, state, update, evaluated_model, start_digest, summary)

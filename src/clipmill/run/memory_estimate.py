@@ -50,6 +50,8 @@ class MemoryModel:
         """This step's pictures and the next one's; both towers' gathered features with their gradients; the logits."""
         rows = len(split.rows(0))
         pictures = 2 * rows * self.footprint.input_values * (4 if self.config.aug_cfg.use_timm else 1)
+        if self.config.views and self.config.cache_features is not False:  # or their cached features
+            pictures = max(pictures, 2 * rows * self.footprint.towers[0].frozen_prefix)
         features = 6 * 2 * 4 * split.global_size * self.footprint.embedding_width
         side = gpu_tile_side(self.device_memory) if self.device_type == "cuda" else tile_side(torch.device("cpu"))
         return pictures + features + _LIVE_TILES * 4 * min(side**2, rows * split.global_size)

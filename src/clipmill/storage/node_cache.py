@@ -42,15 +42,30 @@ class _CrowdedError(NoRoomError):
     """Unfinished files take the room."""
 
 
+class NodeFolder:
+    """A cache's folder: inside the `given` one, or `$XDG_CACHE_HOME`, or the user's own in the temporary folder."""
+
+    def __init__(self, given: str | None, name: str, flag: str) -> None:
+        if given and "://" in given:
+            raise InputError(f"{flag} {given} is not on this machine. Give a folder on a local disk.")
+        self._is_default = not (given or os.environ.get("XDG_CACHE_HOME"))
+        default = os.environ.get("XDG_CACHE_HOME") or Path(tempfile.gettempdir(), f"clipmill-{os.getuid()}")
+        self.path = Path(given or default, name)
+
+    def create(self) -> None:
+        if self._is_default:  # others can write to the temporary folder too
+            self.path.parent.mkdir(0o700, exist_ok=True)
+            if self.path.parent.lstat().st_uid != os.getuid():
+                raise NoRoomError("it belongs to another user")
+        self.path.mkdir(parents=True, exist_ok=True)
+
+
 class NodeCache:
     """When it is full, the files that were used longest ago go first."""
 
     def __init__(self, folder: str | None, gigabytes: float | None) -> None:
-        if folder and "://" in folder:
-            raise InputError(f"--shard-cache {folder} is not on this machine. Give a folder on a local disk.")
-        self._is_default = not (folder or os.environ.get("XDG_CACHE_HOME"))
-        default = os.environ.get("XDG_CACHE_HOME") or Path(tempfile.gettempdir(), f"clipmill-{os.getuid()}")
-        self.folder = Path(folder or default, _FOLDER_NAME)
+        self._home = NodeFolder(folder, _FOLDER_NAME, "--shard-cache")
+        self.folder = self._home.path
         self.max_bytes = int((gigabytes or DEFAULT_GB) * 1e9)
 
     def open(self, name: str) -> BinaryIO | None:
@@ -161,11 +176,7 @@ class NodeCache:
         with _disk_faults(), _process.guard:
             locks = _process.locks.get(self.folder)
             if not locks or not os.fstat(locks.descriptor).st_nlink:
-                if self._is_default:  # others can write to the temporary folder too
-                    self.folder.parent.mkdir(0o700, exist_ok=True)
-                    if self.folder.parent.lstat().st_uid != os.getuid():
-                        raise NoRoomError("it belongs to another user")
-                self.folder.mkdir(parents=True, exist_ok=True)
+                self._home.create()
                 locks = _process.locks[self.folder] = _Locks(self.folder / ".lock")
             return locks
 

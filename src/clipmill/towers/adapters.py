@@ -70,13 +70,13 @@ class ImageTower(StockTower):
         super().__init__(module, forward, projection)
         self.collate = stack_images
         self.normalize = Normalize(preprocess)
-        self._size = preprocess["size"]
+        self.image_size = preprocess["size"]
 
     def pool(self, batch: Batch) -> Tensor:
         return self._forward(self.normalize(batch["images"]))
 
     def examples(self) -> Tensor:
-        return torch.randn(2, *self._size, 3, generator=torch.Generator().manual_seed(0), device="cpu")
+        return torch.randn(2, *self.image_size, 3, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 class TimmTower(ImageTower):

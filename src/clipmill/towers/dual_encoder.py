@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from clipmill.contracts import Batch, Json
 from clipmill.towers.adapters import StockTower, stock_towers
 from clipmill.towers.fast_paths import fast_path
-from clipmill.towers.fast_tower import FastTower
+from clipmill.towers.fast_tower import FastImageTower, FastTower
+from clipmill.towers.frozen_part import FrozenPart
 from clipmill.towers.normalize import Normalize, unit
 from clipmill.towers.replay import once
 from clipmill.towers.tower import ClipModel, NotExactError, Side, TextTokenizer, Tower, evaluation_mode
@@ -33,7 +34,6 @@ class Towers(nn.Module):
         self.model = model
         self.normalize = Normalize(preprocess)
         self.routes: dict[Side, str] = {}  # which path each tower takes, and why
-        self._locked = locked
         stock = stock_towers(model, preprocess, tokenizer(EXAMPLE_CAPTIONS))
         stock["text"].is_sharded = is_sharded
         stock["image"].to(model.logit_scale.device)  # its mean and deviation
@@ -43,6 +43,17 @@ class Towers(nn.Module):
         for tower in (self.image, self.text):
             if isinstance(tower, FastTower):
                 tower.recomputed_share = recomputed_share
+        self._towers: dict[Side, Tower] = {"image": self.image, "text": self.text}
+        self._locked = {
+            side: FrozenPart(side, f"locked {side} tower", stock[side].module, tower.collate, tower.pool)
+            for side, tower in self._towers.items()
+            if side in locked
+        }
+        self.frozen_parts = list(self._locked.values())  # whose outputs a run may cache
+        if "image" not in locked and isinstance(self.image, FastImageTower):
+            self.frozen_parts += filter(None, [self.image.frozen_prefix(stock["image"].module)])
+        for part in self.frozen_parts:
+            self._towers[part.side].collate = part.collate
 
     def features(self, batch: Batch) -> dict[str, Tensor]:
         """`images` and `texts`, as unit vectors."""
@@ -50,10 +61,10 @@ class Towers(nn.Module):
 
     def features_of(self, side: Side, batch: Batch) -> Tensor:
         """A locked tower runs once in a step, though a new projection after it may still train."""
-        tower = self.image if side == "image" else self.text
+        tower = self._towers[side]
         if side not in self._locked:
             return unit(tower.encode(batch))
-        [pooled] = once(lambda: (tower.pool(batch),), is_small=True)
+        [pooled] = once(lambda: (self._locked[side](batch),), is_small=True)
         return unit(tower.projection(pooled))
 
     def encode_images(self, images: Tensor) -> Tensor:

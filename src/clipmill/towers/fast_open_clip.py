@@ -11,7 +11,7 @@ from clipmill.contracts import Batch
 from clipmill.towers.activations import quick_gelu
 from clipmill.towers.adapters import ImageTower, OpenClipTextTower
 from clipmill.towers.attention import Projection, split_projections
-from clipmill.towers.fast_tower import FastBlock, FastTower, Keep, Tokens, embed_patches, own_caption_mask
+from clipmill.towers.fast_tower import FastBlock, FastImageTower, FastTower, Keep, Tokens, embed_patches, own_caption_mask
 from clipmill.towers.lora import linear
 from clipmill.towers.text_batches import distinct_captions, pack_captions
 from clipmill.towers.tower import LibraryModule, NotExactError, Tower
@@ -56,25 +56,23 @@ class OpenClipBlock(FastBlock):
         return x + block.ls_2(mlp(normed))
 
 
-class FastVisionTransformer(FastTower):
+class FastVisionTransformer(FastImageTower):
     def __init__(self, tower: ImageTower) -> None:
         visual: LibraryModule = tower.module
         super().__init__(tower, map(OpenClipBlock, visual.transformer.resblocks))
         self.visual: LibraryModule = visual
-        self.normalize = tower.normalize
+        self.keep = 0 if visual.pool_type == "tok" and visual.attn_pool is None else None
 
     def pool(self, batch: Batch) -> Tensor:
-        visual = self.visual
-        if visual.pool_type != "tok" or visual.attn_pool is not None:
-            return self.pool_with_tokens(batch)[0]
-        return _projected(visual.ln_post(self.through_blocks(partial(self._embed, batch), keep=0)), visual.proj)
+        visual, states = self.visual, self.last_states(batch)
+        return _projected(visual._pool(states)[0] if self.keep is None else visual.ln_post(states), visual.proj)
 
     def pool_with_tokens(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Also the tokens that a decoder reads."""
-        pooled, tokens = self.visual._pool(self.through_blocks(partial(self._embed, batch), keep=None))
+        pooled, tokens = self.visual._pool(self.through_blocks(partial(self.embed, batch), keep=None))
         return _projected(pooled, self.visual.proj), tokens
 
-    def _embed(self, batch: Batch) -> Tokens:
+    def embed(self, batch: Batch) -> Tokens:
         visual = self.visual
         x = embed_patches(self.normalize(batch["images"]), visual.conv1).flatten(1, 2)
         x = torch.cat([visual.class_embedding.to(x.dtype).expand(len(x), 1, -1), x], dim=1)

@@ -1,7 +1,5 @@
 """A fast path through timm's vision transformers: SigLIP's, EVA, Perception Encoder, MobileCLIP-B and ViTamin."""
 
-from functools import partial
-
 import torch
 from timm.layers import Attention, AttentionPoolLatent, AttentionRope, PatchEmbed, apply_rot_embed_cat
 from timm.models.eva import Eva, EvaAttention, EvaBlock, EvaBlockPostNorm
@@ -11,7 +9,7 @@ from torch import Tensor, nn
 from clipmill.contracts import Batch
 from clipmill.towers.adapters import TimmTower
 from clipmill.towers.attention import Projection, attend_from_one, split_heads, split_projections
-from clipmill.towers.fast_tower import FastBlock, FastTower, Tokens, embed_patches
+from clipmill.towers.fast_tower import FastBlock, FastImageTower, Tokens, embed_patches
 from clipmill.towers.lora import linear
 from clipmill.towers.tower import LibraryModule, NotExactError
 
@@ -77,24 +75,27 @@ class TimmBlock(FastBlock):
         return torch.cat([prefix, rotated.to(prefix.dtype)], dim=2)
 
 
-class FastTimmTransformer(FastTower):
+class FastTimmTransformer(FastImageTower):
     def __init__(self, tower: TimmTower) -> None:
         trunk: LibraryModule = tower.module
         if type(trunk) not in (VisionTransformer, Eva) or getattr(trunk, "rope_mixed", False):
             raise NotExactError(f"there is no fast path for this {type(trunk).__name__}")
         super().__init__(tower, map(TimmBlock, trunk.blocks))
         self.trunk: LibraryModule = trunk
-        self.head, self.normalize = tower.head, tower.normalize
+        self.head = tower.head
+        self.keep = 0 if trunk.attn_pool is None and trunk.global_pool == "token" else None
 
     def pool(self, batch: Batch) -> Tensor:
-        trunk, embed = self.trunk, partial(self._embed, batch)
-        if trunk.attn_pool is None and trunk.global_pool == "token":
-            pooled = trunk.norm(self.through_blocks(embed, keep=0)[:, None])[:, 0]
-        else:
-            pooled = self._pooled(trunk.norm(self.through_blocks(embed, keep=None)))
+        trunk, states = self.trunk, self.last_states(batch)
+        pooled = self._pooled(trunk.norm(states)) if self.keep is None else trunk.norm(states[:, None])[:, 0]
         return self.head(trunk.head(trunk.head_drop(trunk.fc_norm(pooled))))
 
-    def _embed(self, batch: Batch) -> Tokens:
+    def rotations(self) -> Tensor | None:
+        if not isinstance(self.trunk, Eva):
+            return None
+        return self.embed({"images": self.normalize.mean.new_zeros(1, *self.image_size, 3)}).rotations
+
+    def embed(self, batch: Batch) -> Tokens:
         trunk, patches, images = self.trunk, self.trunk.patch_embed, self.normalize(batch["images"])
         if type(patches) is PatchEmbed and not patches.dynamic_img_pad:
             x = embed_patches(images, patches.proj)

@@ -7,6 +7,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,10 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from clipmill.contracts import Batch
 from clipmill.options.common import ExecutionOptions
 from clipmill.torch_private import mark_rows_dynamic
-from clipmill.towers.adapters import StockTower
+from clipmill.towers.adapters import ImageTower, StockTower
 from clipmill.towers.attention import Projection, attend, attend_from_one
+from clipmill.towers.frozen_part import FrozenPart
 from clipmill.towers.normalize import in_compute_dtype
 from clipmill.towers.replay import once
 from clipmill.towers.tower import LibraryModule, NotExactError, Tower, compile_module
@@ -103,24 +106,27 @@ class FastTower(nn.Module, Tower):
 
     def through_blocks(self, embed: Callable[[], Tokens], keep: Keep) -> Tensor:
         """The last block's output: batch x width for the tokens to `keep`, or else batch x tokens x width."""
-        *earlier, last = self.stack
-        frozen = list(itertools.takewhile(_is_frozen, earlier))
+        frozen = min(self._count_frozen_blocks(), len(self.stack) - 1)
+        tokens = once(lambda: self._through_first(frozen, embed(), keep)) if frozen else embed()
+        return self._through_rest(frozen, tokens, keep)
 
-        def frozen_prefix() -> Tokens:
-            tokens = embed()
-            for block in frozen:
-                tokens = tokens._replace(states=self._call(block, tokens, None, recompute=False))
-            return tokens
+    def _count_frozen_blocks(self) -> int:
+        return len(list(itertools.takewhile(_is_frozen, self.stack)))
 
-        tokens = once(frozen_prefix) if frozen else embed()
-        rest = [*earlier[len(frozen) :], last]
+    def _through_first(self, count: int, tokens: Tokens, keep: Keep) -> Tokens:
+        for block in list(self.stack)[:count]:
+            tokens = tokens._replace(states=self._call(block, tokens, keep, recompute=False))
+        return tokens
+
+    def _through_rest(self, first: int, tokens: Tokens, keep: Keep) -> Tensor:
+        rest = list(self.stack)[first:]
         recomputed = math.ceil(self.recomputed_share * len(rest)) if self._recomputes else 0
         for number, block in enumerate(rest):
-            states = self._call(block, tokens, keep if block is last else None, recompute=number < recomputed)
-            tokens = tokens._replace(states=states)
+            tokens = tokens._replace(states=self._call(block, tokens, keep, recompute=number < recomputed))
         return tokens.states
 
     def _call(self, block: nn.Module, tokens: Tokens, keep: Keep, *, recompute: bool) -> Tensor:
+        keep = keep if block is self.stack[-1] else None
         if self.rows_vary and self._is_compiled:
             mark_rows_dynamic(tokens.states)
             if tokens.mask is not None and tokens.mask.ndim == 4:
@@ -128,6 +134,41 @@ class FastTower(nn.Module, Tower):
         if recompute and torch.is_grad_enabled():
             return checkpoint(block, *tokens, keep, use_reentrant=False)
         return block(*tokens, keep)
+
+
+class FastImageTower(FastTower):
+    """One whose frozen prefix, the embedding and the blocks before the first that trains, can be cached."""
+
+    keep: int | None = None  # the token that it pools, or None if it pools over all of them
+    _prefix: FrozenPart | None = None
+
+    def __init__(self, stock: ImageTower, blocks: Iterable[FastBlock]) -> None:
+        super().__init__(stock, blocks)
+        self.normalize, self.image_size = stock.normalize, stock.image_size
+
+    @abstractmethod
+    def embed(self, batch: Batch) -> Tokens: ...
+
+    def rotations(self) -> Tensor | None:
+        """Those that `embed` gives for any picture."""
+        return None
+
+    def frozen_prefix(self, module: nn.Module) -> FrozenPart | None:
+        """`module` is the stock tower's. Call this once, when it is settled what trains."""
+        if count := self._count_frozen_blocks():
+            self._prefix = FrozenPart("image", f"first {count} block(s)", module, self.collate, self._prefix_states)
+        return self._prefix
+
+    def last_states(self, batch: Batch) -> Tensor:
+        """As `through_blocks` gives them."""
+        prefix = self._prefix
+        if not (prefix and prefix.is_cached_in(batch)):
+            return self.through_blocks(partial(self.embed, batch), self.keep)
+        tokens = once(lambda: Tokens(prefix(batch), rotations=self.rotations()))
+        return self._through_rest(self._count_frozen_blocks(), tokens, self.keep)
+
+    def _prefix_states(self, batch: Batch) -> Tensor:
+        return self._through_first(self._count_frozen_blocks(), self.embed(batch), self.keep).states
 
 
 def embed_patches(images: Tensor, convolution: nn.Conv2d) -> Tensor:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from clipmill.contracts import Batch
 from clipmill.towers.activations import quick_gelu
-from clipmill.towers.adapters import ImageTower, StockTower, TextTower
+from clipmill.towers.adapters import ImageTower, TextTower
 from clipmill.towers.attention import Projection, attend_from_one, split_heads, split_projections
-from clipmill.towers.fast_tower import FastBlock, FastTower, Tokens, embed_patches, own_caption_mask
+from clipmill.towers.fast_tower import FastBlock, FastImageTower, FastTower, Tokens, embed_patches, own_caption_mask
 from clipmill.towers.normalize import in_compute_dtype
 from clipmill.towers.text_batches import distinct_captions, pack_captions
 from clipmill.towers.tower import LibraryModule, NotExactError
@@ -43,32 +43,33 @@ class TransformersBlock(FastBlock):
         return attention.q_proj, attention.k_proj, attention.v_proj
 
 
-class _TransformersTower(FastTower):
-    def __init__(self, tower: StockTower) -> None:
+class _TextTower(FastTower):
+    def __init__(self, tower: TextTower) -> None:
         model: LibraryModule = tower.module
         super().__init__(tower, map(TransformersBlock, model.encoder.layers))
         self.model: LibraryModule = model
 
 
-class _VisionTower(_TransformersTower):
+class _VisionTower(FastImageTower):
     def __init__(self, tower: ImageTower) -> None:
-        super().__init__(tower)
-        self.normalize = tower.normalize
+        model: LibraryModule = tower.module
+        super().__init__(tower, map(TransformersBlock, model.encoder.layers))
+        self.model: LibraryModule = model
 
     def patches(self, batch: Batch) -> Tensor:
         return embed_patches(self.normalize(batch["images"]), self.model.embeddings.patch_embedding).flatten(1, 2)
 
 
 class FastClipVision(_VisionTower):
+    keep = 0
+
+    def embed(self, batch: Batch) -> Tokens:
+        embeddings, x = self.model.embeddings, self.patches(batch)
+        x = torch.cat([embeddings.class_embedding.expand(len(x), 1, -1), x], dim=1)
+        return Tokens(self.model.pre_layrnorm(x + embeddings.position_embedding.weight))
+
     def pool(self, batch: Batch) -> Tensor:
-        model, embeddings = self.model, self.model.embeddings
-
-        def embed() -> Tokens:
-            x = self.patches(batch)
-            x = torch.cat([embeddings.class_embedding.expand(len(x), 1, -1), x], dim=1)
-            return Tokens(model.pre_layrnorm(x + embeddings.position_embedding.weight))
-
-        return model.post_layernorm(self.through_blocks(embed, keep=0))
+        return self.model.post_layernorm(self.last_states(batch))
 
 
 class FastSiglipVision(_VisionTower):
@@ -77,20 +78,19 @@ class FastSiglipVision(_VisionTower):
         if not self.model.use_head:
             raise NotExactError("it has no pooling head")
 
+    def embed(self, batch: Batch) -> Tokens:
+        return Tokens(self.patches(batch) + self.model.embeddings.position_embedding.weight)
+
     def pool(self, batch: Batch) -> Tensor:
-        model, head, attention = self.model, self.model.head, self.model.head.attention
-
-        def embed() -> Tokens:
-            return Tokens(self.patches(batch) + model.embeddings.position_embedding.weight)
-
-        tokens = model.post_layernorm(self.through_blocks(embed, keep=None))
+        head, attention = self.model.head, self.model.head.attention
+        tokens = self.model.post_layernorm(self.last_states(batch))
         query, key, value = split_projections(attention.in_proj_weight, attention.in_proj_bias, 3)
         mixed = attend_from_one(F.linear(head.probe, *query), tokens, key, value, attention.num_heads)
         x = attention.out_proj(mixed)
         return (x + head.mlp(head.layernorm(x)))[:, 0]
 
 
-class PackedClipText(_TransformersTower):
+class PackedClipText(_TextTower):
     """Works on packed captions. The tower is causal, so nothing after the end token can reach its output."""
 
     rows_vary = True
@@ -109,7 +109,7 @@ class PackedClipText(_TransformersTower):
         return self.model.final_layer_norm(self.through_blocks(embed, batch["pooled"]))
 
 
-class FastSiglipText(_TransformersTower):
+class FastSiglipText(_TextTower):
     """It attends to its padding, and pools the last position."""
 
     rows_vary = True

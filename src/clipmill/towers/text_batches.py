@@ -31,6 +31,13 @@ def pack_captions(tokens: Tensor, end_token: int | None) -> Batch:
     return {"tokens": packed_tokens, "positions": packed_positions, "pooled": pooled}
 
 
+def without_unused_slots(batch: Batch) -> Batch:
+    """Cuts the row of a single packed caption to its length. Any other batch of one sample stays as it is."""
+    if "pooled" not in batch:
+        return batch
+    return batch | {name: batch[name][:, : int(batch["pooled"]) + 1] for name in ("tokens", "positions")}
+
+
 def distinct_captions(tokens: Tensor) -> Batch:
     """For a tower that must see its padding. `order` gives each caption's row of `tokens`."""
     distinct, order = _without_repeats(tokens.numpy())

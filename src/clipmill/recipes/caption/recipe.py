@@ -29,7 +29,9 @@ from clipmill.recipes.shared.adapt import count_trainable
 from clipmill.sources.captioned_images import CaptionedImages, open_captioned
 from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Team
+from clipmill.towers.adapters import stack_images
 from clipmill.towers.freeze import freeze_and_adapt
+from clipmill.towers.frozen_part import FrozenPart
 from clipmill.towers.normalize import Normalize
 from clipmill.towers.tower import compile_module
 
@@ -41,17 +43,21 @@ class Captioning(Objective):
         super().__init__()
         self.model, self.normalize = model, normalize
         self._losses = partial(token_losses, chunk=chunk, smoothing=smoothing)
+        self.encode = FrozenPart("image", "locked encoder", model.visual, stack_images, self._encode)
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         return {"caption": batch["targets"].new_full((), len(batch["targets"]))}
 
     def forward(self, batch: Batch) -> Outputs:
-        states = self.model(self.normalize(batch["images"]), batch["inputs"]).flatten(0, 1)
+        states = self.model.text_decoder(batch["inputs"], self.encode(batch)).flatten(0, 1)
         losses = self._losses(self.model.text_decoder.head, states.index_select(0, batch["places"]), batch["targets"])
         return Outputs({}, {"caption": losses.sum()})
 
     def sharding_units(self) -> Sequence[nn.Module]:
         return self.model.sharding_units()
+
+    def _encode(self, batch: Batch) -> Tensor:
+        return self.model.encode_image(self.normalize(batch["images"]))
 
 
 def _open_evaluations(config: CaptionOptions, team: Team) -> list[RunEvaluation]:
@@ -89,18 +95,22 @@ def _build(config: CaptionOptions, built: BuiltModel) -> Method:
         f"lr {decoder_lr:g}",
         "trainable": count_trainable(list(model.parameters()), config.lora_rank),
     }
+    objective = Captioning(model, Normalize(built.preprocess), config.label_smoothing, chunk)
     return Method(
-        objective=Captioning(model, Normalize(built.preprocess), config.label_smoothing, chunk),
+        objective=objective,
         transform=PairTransform(
             Augment(config.aug_cfg, built.preprocess),
             PairReader.from_options(config, built.preprocess["size"]),
             tokenizer,
             teacher_forcing,
+            objective.encode.collate,
         ),
         parameter_groups=with_lr_scales(decay_groups(model, config.wd, config.wd_exclude), scales),
         chance_loss=lambda batch_size: math.log(size),
         summary=summary | built.notes,
         side_files={VOCABULARY: tokenizer.inner.as_json()} if isinstance(tokenizer.inner, WordVocabulary) else {},
+        # The code of an imported encoder may change while its weights stay.
+        frozen_parts=[objective.encode] if is_frozen and not config.encoder else [],
     )
 
 

@@ -105,6 +105,7 @@ def with_caption_loss(method: Method, built: BuiltModel, config: ContrastiveOpti
         method,
         objective=Coca(method.objective, built, config),
         transform=replace(method.transform, collate_text=collate),
+        frozen_parts=(),  # the decoder reads every token of both towers
         chance_loss=lambda batch_size: weights[0] * math.log(batch_size) + weights[1] * surprise,
         summary={
             "image tower": method.summary["image tower"],

@@ -91,7 +91,8 @@ def _method(config: ContrastiveOptions, built: BuiltModel) -> Method:
     objective = Contrastive(adapted.towers, siglip=bool(config.siglip))
     transform = pair_transform(config, built, adapted.towers)
     chance_loss = _siglip_chance_loss if config.siglip else math.log
-    return Method(objective, transform, adapted.parameter_groups, chance_loss, adapted.summary)
+    frozen = adapted.towers.frozen_parts
+    return Method(objective, transform, adapted.parameter_groups, chance_loss, adapted.summary, frozen_parts=frozen)
 
 
 def _siglip_chance_loss(batch_size: int) -> float:

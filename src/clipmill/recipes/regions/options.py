@@ -19,7 +19,7 @@ _OF_A_JUDGE = ("teacher_class_embeddings", "thing_classes", "confidence_threshol
 _NOT_APPLICABLE = (
     *("aug_cfg", "aug_ramp_start", "aug_ramp_epochs", "force_patch_dropout", "blur_field", "use_bn_sync"),
     *("caption_template", "caption_per_line", "text_key", "json_text_key", "csv_caption_key", "csv_label_key"),
-    "scaled_decoding",
+    *("scaled_decoding", "views"),
     *("text_lr", "text_layer_decay", "lock_text_unlocked_layers", "lock_text_freeze_layer_norm"),
 )
 

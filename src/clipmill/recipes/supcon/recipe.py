@@ -31,7 +31,6 @@ from clipmill.recipes.supcon.same_group import GROUP_RECALLS, SameGroupTask
 from clipmill.sources.records import Record, Team
 from clipmill.terminal import log
 from clipmill.towers.dual_encoder import Towers
-from clipmill.towers.normalize import unit
 from clipmill.towers.tower import Collate
 
 
@@ -44,7 +43,7 @@ class SupervisedContrastive(Objective):
         self.temperature = temperature
 
     def forward(self, batch: Batch) -> Outputs:
-        return Outputs({"images": unit(self.towers.image.encode(batch)), "groups": batch["groups"]}, {})
+        return Outputs({"images": self.towers.features_of("image", batch), "groups": batch["groups"]}, {})
 
     def joint_loss(self, features: dict[str, Tensor], rows: range) -> Tensor:
         return supcon_loss(features["images"], features["groups"], self.temperature, rows)
@@ -126,6 +125,7 @@ def _build(config: SupconOptions, built: BuiltModel) -> Method:
         parameter_groups=adapted.parameter_groups,
         chance_loss=lambda batch_size: math.log(batch_size - 1),
         summary=adapted.summary | {"groups": f"{groups}; temperature {config.temperature:g}"},
+        frozen_parts=[part for part in adapted.towers.frozen_parts if part.side == "image"],
     )
 
 
