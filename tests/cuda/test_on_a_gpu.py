@@ -150,6 +150,14 @@ def test_compiled_towers_train_as_eager_ones_do(runs):
     assert runs.series("compiled") == pytest.approx(runs.series("eager"), rel=0.01)
 
 
+def test_cached_features_are_written_in_the_background_and_change_no_loss(runs, tmp_path):
+    runs.options |= {"unfreeze_blocks": 1, "lock_text": True, "views": 2, "max_steps": 24, "workers": 1}
+    runs.train("plain", cache_features=False)
+    runs.train("cached", feature_cache=tmp_path / "cache")
+    assert runs.series("cached") == pytest.approx(runs.series("plain"), rel=5e-3)
+    assert sum(path.stat().st_size for path in (tmp_path / "cache").glob("*/*")) > 100 * 17 * 32 * 4
+
+
 def test_a_run_moves_between_gpu_and_cpu(runs):
     runs.train("gpu", deterministic=True)
     runs.train("moved", deterministic=True, stop_after_step=4)

@@ -83,7 +83,9 @@ def assert_same_losses(runs, first, second):
         ("eva02", PARTLY_FROZEN | {"lora_rank": 2, "grad_checkpointing": True}, ["image", "text"]),
         ("hf-siglip", PARTLY_FROZEN | {"accum_freq": 2}, ["image", "text"]),
         pytest.param("hf-clip", PARTLY_FROZEN, ["image", "text"], marks=pytest.mark.slow),
-        pytest.param("timm-token", PARTLY_FROZEN | {"precision": "amp_bf16"}, ["image", "text"], marks=pytest.mark.slow),
+        pytest.param(
+            "timm-token", PARTLY_FROZEN | {"precision": "amp_bf16"}, ["image", "text"], marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_miss_and_a_hit_give_the_uncached_gradients(runs, tmp_path, model, options, sides):
@@ -97,7 +99,9 @@ def test_a_miss_and_a_hit_give_the_uncached_gradients(runs, tmp_path, model, opt
     assert (cold[1] - plain[1]).norm() < tolerance * plain[1].norm()
 
 
-@pytest.mark.parametrize("job", ["caption", "supcon", "dual encoder", pytest.param("distillation", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "job", ["caption", "supcon", "dual encoder", pytest.param("distillation", marks=pytest.mark.slow)]
+)
 def test_other_recipes_cache_too(runs, tmp_path, classes, job):
     frozen = {"unfreeze_blocks": 1} if job == "supcon" else {"lock_image": True}
     options = runs.options | JOBS[job](tmp_path, classes) | frozen | {"views": 1, "aug_ramp_start": None}

@@ -177,5 +177,7 @@ def _has_no_statistics(module: nn.Module) -> bool:
 
 
 def _size(count: int) -> str:
-    unit, name = next(pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "bytes")) if max(1, count) >= pair[0])
-    return f"{count / unit:,.1f}".removesuffix(".0") + f" {name}"
+    for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if count >= unit:
+            return f"{count / unit:,.1f}".removesuffix(".0") + f" {name}"
+    return f"{count} bytes"

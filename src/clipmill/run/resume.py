@@ -181,7 +181,7 @@ def _description_beside(path: str) -> Json | None:
 
 
 def _changed_settings(config: TrainConfig, checkpoint: Checkpoint) -> dict[str, str]:
-    before = {"views": None} | checkpoint.facts.config  # release 0.1.0 had no views
+    before = {"views": None, **checkpoint.facts.config}  # release 0.1.0 had no views
     now = adopt_stored_options(config, checkpoint).model_dump(mode="json")
     if config.max_steps or config.total_samples:
         now["epochs"] = before["epochs"]  # it has no effect

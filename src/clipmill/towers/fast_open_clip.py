@@ -11,7 +11,15 @@ from clipmill.contracts import Batch
 from clipmill.towers.activations import quick_gelu
 from clipmill.towers.adapters import ImageTower, OpenClipTextTower
 from clipmill.towers.attention import Projection, split_projections
-from clipmill.towers.fast_tower import FastBlock, FastImageTower, FastTower, Keep, Tokens, embed_patches, own_caption_mask
+from clipmill.towers.fast_tower import (
+    FastBlock,
+    FastImageTower,
+    FastTower,
+    Keep,
+    Tokens,
+    embed_patches,
+    own_caption_mask,
+)
 from clipmill.towers.lora import linear
 from clipmill.towers.text_batches import distinct_captions, pack_captions
 from clipmill.towers.tower import LibraryModule, NotExactError, Tower
