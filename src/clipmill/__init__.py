@@ -9,41 +9,54 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from clipmill.config.scales import available_scales, get_scale_config
     from clipmill.config.train_config import TrainConfig
+    from clipmill.curation.dedupe import DedupeResult, dedupe
+    from clipmill.curation.filters import filter as filter
+    from clipmill.curation.ranking import Hit
     from clipmill.data.sweep import StoreResult
     from clipmill.errors import ClipmillError, InputError
     from clipmill.run.embed import embed
     from clipmill.run.load import LoadedModel, load
+    from clipmill.run.search import search
     from clipmill.run.trainer import RunResult, train
     from clipmill.towers.dense import DenseTower
 
 __version__ = "0.1.0"
 __all__ = [
     "ClipmillError",
+    "DedupeResult",
     "DenseTower",
+    "Hit",
     "InputError",
     "LoadedModel",
     "RunResult",
     "StoreResult",
     "TrainConfig",
     "available_scales",
+    "dedupe",
     "embed",
     "get_scale_config",
     "load",
+    "search",
     "train",
 ]
 
 _HOMES = {
     "ClipmillError": "errors",
+    "DedupeResult": "curation.dedupe",
     "DenseTower": "towers.dense",
+    "Hit": "curation.ranking",
     "InputError": "errors",
     "LoadedModel": "run.load",
     "RunResult": "run.trainer",
     "StoreResult": "data.sweep",
     "TrainConfig": "config.train_config",
     "available_scales": "config.scales",
+    "dedupe": "curation.dedupe",
     "embed": "run.embed",
+    "filter": "curation.filters",  # not in `__all__`, where a star import would hide the built-in function
     "get_scale_config": "config.scales",
     "load": "run.load",
+    "search": "run.search",
     "train": "run.trainer",
 }
 

@@ -67,6 +67,36 @@ def test_the_filters_equal_their_definitions(kept, metadata):
     )
 
 
+def test_any_column_of_numbers_is_a_score(kept, metadata):
+    width, flags = metadata[1].original_width, ["--score-column", "original_width"]
+    assert kept("clip_score", *flags, "--threshold", 600) == uids_where(width >= 600)
+    assert kept("clip_score", *flags, "--threshold", 200, "--lower-is-better") == uids_where(width <= 200)
+    score = metadata[1].clip_l14_similarity_score
+    assert kept("clip_score", "--fraction", 0.3, "--lower-is-better") == uids_where(score <= np.sort(score)[72])
+    assert kept("clip_score", "--fraction", 1, "--lower-is-better") == uids_where(score.notna())
+
+
+def test_the_text_based_filter(kept, tmp_path):
+    """The index is in WordNet's layout. ImageNet-21k has the first synsets of dog, goose and box, but not of idea."""
+    senses = {"dog": ["02084071", "00000001"], "goose": ["01855672"], "box": ["02883344"]}
+    senses |= {"idea": ["00000002", "02084071"], "boxes_of": ["00000003"], "dogs": ["00000004"]}
+    lines = [f"{word} n {len(own)} 1 @ {len(own)} 0 {' '.join(own)}  " for word, own in senses.items()]
+    (tmp_path / "index.noun").write_text("\n".join(["  1 A licence comes first.", "  2   ", *lines]))
+    (tmp_path / "noun.exc").write_text("geese goose\n")
+    texts = [
+        *("this is my Dog in the garden", "these are the geese of the farm", "we have moved all of the boxes today"),
+        *("that was a very good idea", "it is going to the dogs", "this is my dog.", "mein dog läuft über die Wiese"),
+    ]
+    pandas.DataFrame({"uid": list(map(uid, range(8))), "text": [*texts, None]}).to_parquet(tmp_path / "a.parquet")
+    flags = ["--metadata-dir", tmp_path, "--wordnet", tmp_path]
+    assert kept("text_based", *flags) == sorted(uid_array([0, 1, 2]).tolist())
+    (tmp_path / "ids.txt").write_text("n01855672 goose\r\nn00000002 idea\r\n", encoding="utf-16")
+    assert kept("text_based", *flags, "--synsets", tmp_path / "ids.txt") == sorted(uid_array([1, 3]).tolist())
+    assert "has no WordNet ids" in kept("text_based", *flags, "--synsets", tmp_path / "noun.exc", fails=2)
+    (tmp_path / "index.noun").write_text("dog n 1 0 1 0 02086723\n")
+    assert "not of WordNet 3.0" in kept("text_based", *flags, fails=2)
+
+
 def test_the_image_based_filters(kept, metadata, tmp_path):
     _, frame, embeddings = metadata
     centroids, targets = np.random.default_rng(1).normal(size=(2, 10, 8)).astype("f4")
@@ -95,9 +125,12 @@ def test_mistakes(kept, tmp_path, monkeypatch):
     assert "either --threshold or --fraction" in kept("clip_score", fails=2)
     assert "has no use for --subsets" in kept("no_filter", "--subsets", "s.npy", fails=2)
     assert "needs --centroids" in kept("image_based", fails=2)
-    assert "lacks the WordNet filter" in kept("text_based", fails=2)
-    pandas.DataFrame({"uid": ["xyz"], "caption": ["a"]}).to_parquet(tmp_path / "bad.parquet")
-    assert "The columns found: uid, caption" in kept("basic_filter", "--metadata-dir", tmp_path, fails=2)
+    assert "has no use for --html" in kept("no_filter", "--html", tmp_path / "p.html", fails=2)
+    assert "is not a cosine" in kept("clip_score", "--threshold", 30, fails=2)
+    assert "one of: original_width" in kept("clip_score", "--score-column", "text", "--fraction", 0.5, fails=2)
+    assert "wordnet-base" in kept("text_based", "--wordnet", tmp_path, fails=2)
+    pandas.DataFrame({"uid": ["xyz"], "title": ["a"]}).to_parquet(tmp_path / "bad.parquet")
+    assert "The columns found: uid, title" in kept("basic_filter", "--metadata-dir", tmp_path, fails=2)
     assert "'xyz', which is not 32" in kept("no_filter", "--metadata-dir", tmp_path, fails=2)
     monkeypatch.setitem(sys.modules, "fast_langdetect", None)
     assert "[filter] extra" in kept("basic_filter", fails=2)

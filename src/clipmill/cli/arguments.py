@@ -37,6 +37,12 @@ def add_allow_import(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-import", action="append", default=[], metavar="PATH", help=purpose)
 
 
+def add_page_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--html", metavar="FILE", help="Write a page of the samples that were kept and dropped near the threshold")
+    add("--data", help="Where the pictures for --html are (default: where the store was made from)")
+
+
 def add_store_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
     add = parser.add_argument
     add("--data", required=required, help="Tar shards, a table or a folder of images. Join several with ::")

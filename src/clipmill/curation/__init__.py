@@ -1,1 +1,1 @@
-"""Preparing data: packing, resharding, filtering and inspecting."""
+"""Preparing data: packing, resharding, filtering, deduplicating and inspecting."""

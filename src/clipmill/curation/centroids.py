@@ -1,17 +1,15 @@
 """The image-based filter's search for nearest centroids, on a GPU if there is one."""
 
 import pickle
-import zipfile
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from clipmill.curation.metadata import Metadata
 from clipmill.errors import InputError, first_line
 from clipmill.storage.files import on_disk
 from clipmill.storage.urls import Place
-
-_EMBEDDINGS = "l14_img"
 
 
 class CentroidFilter:
@@ -26,18 +24,12 @@ class CentroidFilter:
         self._is_wanted = np.zeros(len(self._centroids), np.bool_)
         self._is_wanted[self._nearest(_load_matrix(targets), targets)] = True
 
-    def __call__(self, parquet: Place, kept: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        path = parquet.with_name(f"{parquet.stem}.npz")
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-                embeddings = arrays[_EMBEDDINGS]
-        except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
-            reason = first_line(error)
-            raise InputError(f"{path} must hold {_EMBEDDINGS}, a row for each of {parquet.name}: {reason}") from None
-        if len(embeddings) != len(kept):
-            raise InputError(f"{path} has {len(embeddings):,} rows, but {parquet.name} has {len(kept):,}.")
-        kept = kept.copy()
-        kept[kept] = self._is_wanted[self._nearest(embeddings[kept], str(path))]
+    def __call__(self, metadata: Metadata, file: Place, kept: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        kept, start = kept.copy(), 0
+        for _, _, embeddings in metadata.image_embeddings(file):
+            own = kept[start : start + len(embeddings)]
+            own[own.copy()] = self._is_wanted[self._nearest(embeddings[own], f"A batch of {file}")]
+            start += len(embeddings)
         return kept
 
     def _nearest(self, embeddings: np.ndarray, origin: str) -> NDArray[np.int64]:

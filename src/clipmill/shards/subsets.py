@@ -44,6 +44,13 @@ def save_subset(path: Place, uids: Uids) -> None:
             file.write(chunk.view(">u8").astype("<u8").tobytes())
 
 
+def scratch_beside(output: Place) -> Path:
+    """The output's own folder, which is made, or TMPDIR for a bucket."""
+    scratch = output.parent if isinstance(output, Path) else Path(tempfile.gettempdir())
+    scratch.mkdir(parents=True, exist_ok=True)
+    return scratch
+
+
 def from_hex(texts: list[str], origin: str) -> Uids:
     try:
         data = bytes.fromhex("".join(texts))
