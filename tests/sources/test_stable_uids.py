@@ -110,6 +110,21 @@ def test_a_table_is_chosen_from_by_its_uid_column(sources, tmp_path):
     assert trained_on(tmp_path / "t.parquet", subset=str(save_uids(tmp_path / "keep.npy", KEPT))) == items(KEPT)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_remote_shards_are_read_for_their_uids_but_not_in_a_dry_run(
+    sources, bucket, runs, cli, tmp_path, stream, logged
+):
+    uids = stored_uids(sources["tars"])
+    subset = subset_of(tmp_path / f"{stream}.npy", [uids[n] for n in KEPT[stream:]])
+    url, cache = bucket.upload(Path(sources["tars"]), "pool"), str(tmp_path / "cache")
+    options = {"subset": subset, "data_order": "lanes" if stream else "indexed", "index_cache": cache}
+    cli("index", url, "--index-cache", cache)
+    cli(*runs.words(train_data=url, max_damaged_fraction=0.2, global_batch_size=4, dry_run=True, **options))
+    assert any("takes all uids to be there" in line for line in logged)
+    assert not (tmp_path / "cache/uids-1").exists()
+    assert trained_on(url, **options) == items(KEPT[stream:])
+
+
 def test_a_mixture_is_matched_whole_and_the_data_is_read_once(sources, tmp_path, monkeypatch):
     pool = make_pool(tmp_path / "pool", 4, members=lambda n: pool_members(n) | {"txt": b"pool %d" % n})
     data = f"{pool}::{sources['tars']}::{sources['csv']}"

@@ -5,8 +5,10 @@ from pathlib import Path
 from clipmill.cli.arguments import add_reading_flags, add_workers, number_in, reading_config
 from clipmill.config.flags import add_flags
 from clipmill.errors import InputError
-from clipmill.options.common import DEFAULT_BATCH_SIZE
-from clipmill.terminal import log, printable
+from clipmill.options.common import CAPTION_TABLE_OPTIONS, DEFAULT_BATCH_SIZE, ReadOptions
+from clipmill.terminal import log, printable, track
+
+_AT_ONCE = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATA", help="The data to check: anything that `train --train-data` takes")
     add("--json", action="store_true", help="Print the report as JSON")
     add("--list", action="store_true", help="Print one JSON line for each sample instead, as training sees it")
+    add("--uids", action="store_true", help="Only print each sample's uid, key and origin, for a caption table")
     add("--max-samples", type=number_in(1), metavar="N", help="Decode only N random samples, and skip the checksums")
     add("--strict", action="store_true", help="Exit with code 2 if there is any problem")
     add("--contact-sheet", type=Path, metavar="FILE.png", help="Draw 32 random samples with their captions")
@@ -25,10 +28,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reading_flags(
         parser, "caption_per_line", "json_text_key_probs", "subset", "blur_field", "aug_cfg", "seed", "index_cache"
     )
+    add_flags(parser, *CAPTION_TABLE_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> None:
     config = reading_config(arguments, arguments.data)
+    if arguments.uids:
+        if arguments.list or arguments.strict or arguments.contact_sheet or arguments.max_samples:
+            raise InputError(
+                "--uids decodes no picture, so it takes no --list, --strict, --contact-sheet or --max-samples."
+            )
+        _print_uids(config)
+        return
 
     from clipmill.curation.contact_sheet import draw_contact_sheet
     from clipmill.curation.inspection import Inspection
@@ -47,3 +58,17 @@ def run(arguments: argparse.Namespace) -> None:
         log.warning(inspection.describe_problems())
     if arguments.strict and inspection.problems:
         raise InputError(f"{arguments.data} has {inspection.problem_counts.total():,} problem(s).")
+
+
+def _print_uids(options: ReadOptions) -> None:
+    """Of the samples without a caption too."""
+    from clipmill.embeddings.source import open_source
+    from clipmill.sources.records import Alone, UnusableRecord
+    from clipmill.sources.uids import uid_of
+
+    source, _ = open_source(options, Alone())
+    numbers = range(len(source))
+    records = (record for first in numbers[::_AT_ONCE] for record in source.read(numbers[first : first + _AT_ONCE]))
+    for record in track(records, "reading samples", len(source)):
+        if not isinstance(record, UnusableRecord):
+            print(json.dumps({"uid": uid_of(record), "key": record.key, "origin": record.origin}))

@@ -7,7 +7,7 @@ from dataclasses import fields
 from clipmill.cli.arguments import add_workers, number_in
 from clipmill.curation.reshard_options import ReshardOptions
 from clipmill.errors import InputError
-from clipmill.options.common import DEFAULT_MAX_IMAGE_PIXELS
+from clipmill.options.common import DEFAULT_MAX_IMAGE_PIXELS, DEFAULT_TABLE_PROB
 from clipmill.options.paths import absolute, absolute_sources
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-s", "--subset-file", type=absolute, metavar="FILE", help="Keep only these uids (default: every sample)")
     add("--shard-size", type=number_in(1), default=10000, metavar="N", help="Put N samples in a shard (default: 10000)")
     add("--shuffle", action="store_true", help="Shuffle all samples, in bounded memory")
-    add("--seed", type=number_in(0), default=0, metavar="N", help="Shuffle with this random seed (default: 0)")
+    add("--seed", type=number_in(0), default=0, metavar="N", help="Seed of shuffling and captions (default: 0)")
     add("--resize", type=number_in(1), metavar="N", help="Shrink larger images to N pixels on the longer side")
     add("--reencode", choices=("jpg", "png", "webp"), help="Store every image in this format")
     add_workers(parser)
@@ -33,6 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="Print the counts as JSON")
     add("-v", "--verbose", action="count", default=0, help="Log each shard that is written")
     add("-q", "--quiet", action="count", default=0, help="Log only warnings and errors")
+
+    add = parser.add_argument_group("New captions").add_argument
+    add("--caption-table", type=absolute, metavar="TABLE", help="Draw each .txt from its own caption and these, by uid")
+    add("--caption-table-key", metavar="COLUMN", help="Column of captions in that table (default: found by its name)")
+    purpose = "Probability of a new caption, for a sample that has both (default: %(default)s)"
+    add("--caption-table-prob", type=number_in(0, 1, float), default=DEFAULT_TABLE_PROB, metavar="P", help=purpose)
 
     add = parser.add_argument_group("Faces").add_argument
     add("--apply-blur", action="store_true", help="Blur the face boxes, and store those images as WebP")
@@ -69,6 +75,8 @@ def options_of(arguments: argparse.Namespace) -> ReshardOptions:
         raise InputError("--blur-metadata-map does nothing alone. Add --apply-blur or --inject-blur-metadata.")
     if options.blur_metadata_map and not place_of(options.blur_metadata_map).is_file():
         raise InputError(f"--blur-metadata-map: there is no file at {options.blur_metadata_map}.")
+    if not options.caption_table and (options.caption_table_key or options.caption_table_prob != DEFAULT_TABLE_PROB):
+        raise InputError("--caption-table-key and --caption-table-prob do nothing alone. Add --caption-table.")
     if options.output_shard_format == options.output_shard_stats_format:
         raise InputError("--output-shard-stats-format must differ from --output-shard-format.")
     return options

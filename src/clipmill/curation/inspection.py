@@ -22,7 +22,8 @@ from clipmill.shards.manifest import checksum_of, read_manifest
 from clipmill.shards.patterns import find_shards
 from clipmill.shards.pool import Pool
 from clipmill.shards.validation import numbering_gaps, shard_problems, summarize_shards
-from clipmill.sources.autodetect import holds_shards, open_file_list
+from clipmill.sources.autodetect import holds_shards, list_with_optional_captions, open_file_list, picture_members
+from clipmill.sources.caption_join import join_caption_tables
 from clipmill.sources.captions import Captions
 from clipmill.sources.false_negatives import FalseNegatives
 from clipmill.sources.mixture import with_own_options
@@ -63,7 +64,9 @@ class Inspection:
         self._histograms: dict[str, Counter[int]] = defaultdict(Counter)
         own_options = options_by_source(config)
         parts = list(map(self._open, (config.train_data or "").split("::"), own_options))
-        self.source = Chain(with_own_options(parts, own_options, config, Alone()))
+        sources = with_own_options(parts, own_options, config, Alone())
+        sources, self.coverages = join_caption_tables(sources, own_options, config, Alone())
+        self.source = Chain(sources)
         if not len(self.source):
             self._note(Problem("no samples", str(self.config.train_data), "there is nothing to train on"))
 
@@ -122,6 +125,7 @@ class Inspection:
             "formats": dict(self.formats.most_common()),
             **{name: _percentiles(counts) for name, counts in self._histograms.items()},
             "false_negatives": self.false_negatives.as_json(self.batch_size),
+            "caption_tables": [coverage._asdict() for coverage in self.coverages],
             "notes": self.notes(),
             "problem_counts": dict(self.problem_counts),
             "problems": [problem._asdict() for problem in self.problems],
@@ -148,6 +152,7 @@ class Inspection:
                 values = _percentiles(self._histograms[name]).values()
                 lines.append(f"{name.replace('_', ' '):<20}" + "".join(f"{value:>9,}" for value in values))
             lines += ["", f"False negatives: {self.false_negatives.describe(self.batch_size)}", ""]
+        lines += [coverage.describe() for coverage in self.coverages]
         lines += [f"note: {note}" for note in self.notes()]
         return "\n".join([*lines, self.describe_problems() or "No problems."])
 
@@ -160,11 +165,12 @@ class Inspection:
 
     def _open(self, name: str, config: ReadOptions) -> Source:
         if not holds_shards(name):
-            listing = open_file_list(name, config)
+            listing = (list_with_optional_captions if config.caption_table else open_file_list)(name, config)
             for problem in listing.problems:
                 self._note(problem)
             return listing
-        shards, needed = find_shards(name), Captions.from_options(config).members
+        shards = find_shards(name)
+        needed = picture_members(config) if config.caption_table else Captions.from_options(config).members
         summaries = summarize_shards(shards, config.index_cache, self.workers)
         by_shard = dict(zip(shards, summaries, strict=True))
         unusable = (needed.problem_with(shard, layout) for shard, s in by_shard.items() for layout in s.layouts)

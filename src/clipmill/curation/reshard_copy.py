@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from clipmill.curation.output import OutputFolder, Receipt
+from clipmill.curation.reshard_captions import with_drawn_caption
 from clipmill.curation.reshard_plan import ReshardPlan
 from clipmill.errors import DamagedSampleError, Problem
 from clipmill.images.blur import FACE_FIELD, Boxes, blur_boxes, in_either_frame
 from clipmill.images.decode import decode_image
 from clipmill.images.encode import common_extension, encode_image
+from clipmill.seeds import derive_seed
 from clipmill.shards.pool import Pool
 from clipmill.shards.writer import Sample, take_key, write_shard
+from clipmill.sources.caption_table import CaptionTable
 from clipmill.sources.captions import json_fields
 from clipmill.sources.file_list import IMAGE_EXTENSIONS
 from clipmill.sources.uids import sample_uid, with_uid
@@ -26,10 +29,11 @@ class ShardCopier:
     pool: Pool
     plan: ReshardPlan
     output: OutputFolder
+    table: CaptionTable | None
 
     def __call__(self, number: int) -> Receipt:
         options, problems = self.plan.options, []
-        tallies, keys = {"blur_count": 0.0, "blur_time": 0.0}, set[str]()
+        tallies, keys = {"blur_count": 0.0, "blur_time": 0.0, "covered": 0.0, "recaptioned": 0.0}, set[str]()
 
         def samples() -> Iterator[Sample]:
             for wanted in self.plan.wanted(number):
@@ -39,6 +43,13 @@ class ShardCopier:
                     except DamagedSampleError as error:
                         problems.append(Problem("undecodable", f"{stored.key} in {stored.shard}", str(error)))
                         continue
+                    if self.table:
+                        uid = sample_uid(stored.key, stored.members)
+                        new, seed = self.table.captions_of(uid), derive_seed(options.seed, uid.hex(), key or "")
+                        drawn = with_drawn_caption(members, new, options.caption_table_prob, seed)
+                        tallies["covered"] += bool(new)
+                        tallies["recaptioned"] += bool(drawn)
+                        members = drawn or members
                     new_key = take_key(key or stored.key, keys)
                     if (new_key, members) == (stored.key, stored.members):
                         yield new_key, members

@@ -40,6 +40,9 @@ class ReshardOptions:
     index_cache: str | None
     part: tuple[int, int] | None
     merge: bool
+    caption_table: str | None
+    caption_table_key: str | None
+    caption_table_prob: float
 
     @property
     def inputs(self) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from clipmill.curation.output import OutputFolder, refuse_overlap
+from clipmill.curation.reshard_captions import require_coverage
 from clipmill.curation.reshard_copy import ShardCopier
 from clipmill.curation.reshard_options import ReshardOptions
 from clipmill.curation.reshard_plan import ReshardPlan, plan_reshard
@@ -26,6 +27,8 @@ from clipmill.shards.validation import (
     summarize_shards,
     update_size_tables,
 )
+from clipmill.sources.caption_table import CaptionTable
+from clipmill.sources.records import Alone
 from clipmill.sources.uids import SubsetFile
 from clipmill.storage.files import publish_copy
 from clipmill.storage.journal import REJECTED
@@ -39,22 +42,34 @@ def reshard(options: ReshardOptions) -> dict[str, int | bool]:
     """Returns the counts of the output, and whether it is finished."""
     pool, lost = _open_pool(options)
     subset = SubsetFile.read(options.subset_file) if options.subset_file else None
+    table = None
+    if options.caption_table:
+        table = CaptionTable.open(options.caption_table, options.caption_table_key, options.index_cache, Alone())
+
+    def checked_plan(folder: Path) -> ReshardPlan:
+        plan = plan_reshard(pool, options, subset, folder)
+        if table:
+            require_coverage(pool, plan, table)
+        return plan
+
     if options.dry_run:
-        with tempfile.TemporaryDirectory() as scratch:
-            return _planned(plan_reshard(pool, options, subset, Path(scratch)))
+        with tempfile.TemporaryDirectory() as folder:
+            return _planned(checked_plan(Path(folder)))
 
     chosen, faces = subset.checksum if subset else "", ""
     if options.blur_metadata_map:
         from clipmill.curation.metadata import FaceTable
 
         faces = FaceTable(options.blur_metadata_map).version
-    job = f"reshard-{derive_seed(pool.fingerprint, chosen, faces, repr(options.that_decide_the_output())):016x}"
+    captions = [table.digest, repr(options.caption_table_prob)] if table else []
+    settings = repr(options.that_decide_the_output())
+    job = f"reshard-{derive_seed(pool.fingerprint, chosen, faces, settings, *captions):016x}"
     output = OutputFolder(options.output_dir, job, options.overwrite, shared=options.part is not None)
     with output.opened() as manifest, output.scratch() as scratch:
         if manifest is None:
-            plan = plan_reshard(pool, options, subset, scratch)
+            plan = checked_plan(scratch)
             output.claim()
-            _copy(pool, plan, output)
+            _copy(pool, plan, output, table)
             if options.part:
                 log.info("This part is done. When all are, run the command with --merge in place of --part.")
                 return _planned(plan)
@@ -112,7 +127,7 @@ def _input_shards(source: str, options: ReshardOptions) -> list[str]:
     )
 
 
-def _copy(pool: Pool, plan: ReshardPlan, output: OutputFolder) -> None:
+def _copy(pool: Pool, plan: ReshardPlan, output: OutputFolder, table: CaptionTable | None) -> None:
     options = plan.options
     part, parts = options.part or (0, 1)
     own = range(part, plan.shard_count, parts)
@@ -122,7 +137,7 @@ def _copy(pool: Pool, plan: ReshardPlan, output: OutputFolder) -> None:
         raise InputError(
             f"{len(undone):,} shard(s) are not written yet. Run their parts, or leave --merge out:{listing(names, 5)}"
         )
-    copier, workers = ShardCopier(pool, plan, output), min(options.num_workers, len(undone))
+    copier, workers = ShardCopier(pool, plan, output, table), min(options.num_workers, len(undone))
     for receipt in track(map_in_order(copier, undone, workers), "writing shards", len(own), len(own) - len(undone)):
         if options.verbose:
             log.info(f"wrote {receipt.facts.name}: {receipt.facts.samples:,} samples")
@@ -142,6 +157,12 @@ def _merge(pool: Pool, plan: ReshardPlan, output: OutputFolder, lost: list[Probl
     if problems:
         examples = listing(problems, 3)
         log.warning(f"{len(problems):,} sample(s) or shard(s) are left out: see {output.path / REJECTED}{examples}")
+    if options.caption_table:
+        covered, drawn = (
+            int(sum(receipt.tallies[name] for receipt in receipts)) for name in ("covered", "recaptioned")
+        )
+        share = covered / max(1, sum(receipt.facts.samples for receipt in receipts))
+        log.info(f"{options.caption_table} has captions for {share:.1%} of the samples, and {drawn:,} got a new one.")
     meta = {
         **{field.name: str(getattr(options, field.name)) for field in fields(options)},
         "shard_format": options.shard_format or _DEFAULT_FORMAT,

@@ -32,5 +32,5 @@ def split_pairs(config: TaskOptions, data: TrainingData, team: Team) -> tuple[Tr
         raise InputError(f"--val-fraction holds out all of {part}. Lower it, or name a finer column with --split-key.")
     kept, held_out = (Selection(data.source, np.flatnonzero(side)) for side in (~is_held_out, is_held_out))
     count = min(len(held_out), config.val_num_samples or len(held_out))
-    captions = replace(Captions.from_options(config), field_weights=())
+    captions = replace(Captions.from_options(config), field_weights=(), new_probability=0)
     return replace(data, source=kept, sizes=sizes), CaptionedImages(HELD_OUT, held_out, captions, count)

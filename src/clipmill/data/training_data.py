@@ -107,6 +107,8 @@ def open_training_data(config: ReadOptions, team: Team, open_part: PartOpener | 
         name = (config.train_data or "").split("::")[sizes.index(0)]
         cure = "give each source its own subset, as in `--subset FILE::` for only the first of two"
         raise InputError(f"{name} has no sample of --subset. Remove it from --train-data, or {cure}.")
+    for coverage in parts.coverages:
+        coverage.require_captions(config.max_damaged_fraction)
     factors = upsampling_factors(config)
     factors = factors if factors and len(set(factors)) > 1 else None
     in_lanes = {number: source for number, source in enumerate(parts.sources) if isinstance(source, LaneSource)}

@@ -8,7 +8,7 @@ from clipmill.config.layers import merge_layers, refuse_unknown
 from clipmill.config.resolve import with_absolute_paths
 from clipmill.config.train_config import TrainConfig
 from clipmill.options.base import RawOptions
-from clipmill.options.common import READING_OPTIONS, LoaderOptions, ModelOptions
+from clipmill.options.common import CAPTION_TABLE_OPTIONS, READING_OPTIONS, LoaderOptions, ModelOptions
 
 LayoutName = Literal["datacomp", "clip-retrieval"]
 StoreDtype = Literal["float32", "float16"]
@@ -22,6 +22,7 @@ _NOT_FOR_INFERENCE = ("model", "pretrained_image", "force_patch_dropout")
 EMBED_OPTIONS = (
     *(name for name in ModelOptions.model_fields if name not in _NOT_FOR_INFERENCE),
     *SOURCE_OPTIONS,
+    *CAPTION_TABLE_OPTIONS,
     *("batch_size", "device", "precision", "fast_towers", "deterministic", "cache_dir"),
 )
 

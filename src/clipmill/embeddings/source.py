@@ -2,17 +2,12 @@
 
 from pydantic import BaseModel, JsonValue
 
-from clipmill.errors import InputError, first_line
-from clipmill.options.base import changed_among
+from clipmill.errors import InputError
 from clipmill.options.common import ReadOptions
-from clipmill.options.import_paths import DATASET
-from clipmill.sources.autodetect import Part, holds_shards, open_file_list, open_pairs, open_pictures
+from clipmill.sources.autodetect import open_pairs, open_with_optional_captions
 from clipmill.sources.lanes import LaneSource
 from clipmill.sources.mixture import open_parts
 from clipmill.sources.records import Chain, Source, Team
-from clipmill.terminal import log
-
-CAPTION_OPTIONS = ("text_key", "json_text_key", "csv_caption_key", "csv_label_key", "caption_template")
 
 
 class StoredData(BaseModel):
@@ -25,7 +20,7 @@ class StoredData(BaseModel):
 
 
 def open_source(options: ReadOptions, team: Team, *, needs_captions: bool = False) -> tuple[Source, StoredData]:
-    parts = open_parts(options, team, open_pairs if needs_captions else _open_with_optional_captions).sources
+    parts = open_parts(options, team, open_pairs if needs_captions else open_with_optional_captions).sources
     source = Chain(parts)
     if not len(source):
         raise InputError(f"{options.train_data} has no sample of --subset.")
@@ -35,18 +30,3 @@ def open_source(options: ReadOptions, team: Team, *, needs_captions: bool = Fals
     return source, StoredData(
         fingerprint=source.fingerprint, records=len(source), options=given, needs_captions=needs_captions
     )
-
-
-def _open_with_optional_captions(name: str, options: ReadOptions, team: Team) -> Part:
-    if name.startswith(DATASET) or team.on_main(lambda: holds_shards(name)):
-        return open_pictures(name, options, team)
-    try:
-        listing = open_file_list(name, options, keeps_uncaptioned=True)
-    except InputError as error:
-        if changed_among(options, CAPTION_OPTIONS):
-            raise
-        pictures = open_pictures(name, options, team)
-        log.info(f"note: only the pictures of {name} are read. {first_line(error)}")
-        return pictures
-    listing.check(options.max_damaged_fraction)
-    return listing

@@ -19,7 +19,8 @@ from clipmill.storage.urls import Place
 _SMALLEST_PART, _LARGEST_PART = 256, 16384
 _ENOUGH_PARTS = 256
 # The data's fingerprint stands for where it is, and these others change no row.
-_FREE_OPTIONS = {"train_data", "data_root", "subset", "stream", *LoaderOptions.model_fields} - {"max_image_pixels"}
+_PLACES = ("train_data", "data_root", "subset", "caption_table")
+_FREE_OPTIONS = {*_PLACES, "stream", *LoaderOptions.model_fields} - {"max_image_pixels"}
 
 
 def usual_part_size(records: int) -> int:

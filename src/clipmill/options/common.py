@@ -35,6 +35,7 @@ from clipmill.schedules import ScheduleName
 
 PrecisionName = Literal["amp_bf16", "amp", "fp32", "amp_bfloat16", "bf16", "fp16", "pure_bf16", "pure_fp16"]
 DEFAULT_BATCH_SIZE = 64
+DEFAULT_TABLE_PROB = 0.5
 DEFAULT_IMAGE_KEY = "jpg;png;jpeg;webp"
 DEFAULT_MAX_IMAGE_PIXELS = 250_000_000
 FEATURE_CACHE_OPTIONS = ("cache_features", "feature_cache", "feature_cache_gb")
@@ -109,6 +110,11 @@ class DataOptions(Options):
         None, "Draw among the fields of --json-text-key with these weights"
     )
     caption_per_line: bool = option(False, "Treat each line of a text member as a caption of its own")
+    caption_table: Sources | None = option(None, "New captions by uid: a Parquet, CSV or JSONL file, or a folder")
+    caption_table_key: str | None = option(None, "Column of captions in that table (default: found by its name)")
+    caption_table_prob: Share = option(
+        DEFAULT_TABLE_PROB, "Probability of a new caption, for a sample that has both", fixed=True
+    )
     subset: Sources | None = option(None, "Use only the samples whose uids are in this .npy file, repeats included")
     max_train_samples: PositiveCount | None = option(None, "Use only the first N samples, for a trial run")
     val_fraction: ProperShare | None = option(
@@ -404,6 +410,9 @@ class CommonOptions(
         }
 
 
+# These say where a sample's own captions are.
+CAPTION_OPTIONS = ("text_key", "json_text_key", "csv_caption_key", "csv_label_key", "caption_template")
+CAPTION_TABLE_OPTIONS = ("caption_table", "caption_table_key", "caption_table_prob")
 # What any command needs to read the data as training does.
 READING_OPTIONS = (
     *("image_key", "text_key", "json_text_key", "data_root", "caption_template", "max_image_pixels"),

@@ -11,7 +11,7 @@ from clipmill.options.base import Options, flag_of
 
 Group = TypeVar("Group", bound=Options)
 
-PER_SOURCE = ("subset", "image_key", "text_key", "json_text_key", "data_order")
+PER_SOURCE = ("subset", "caption_table", "image_key", "text_key", "json_text_key", "data_order")
 _WEIGHTS = "train_data_upsampling_factors"
 _KEYS = ("data", "weight", *PER_SOURCE)
 

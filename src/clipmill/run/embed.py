@@ -10,14 +10,13 @@ from clipmill.data.sweep import StoreResult, held_store, open_store_source, swee
 from clipmill.distributed import World, join_world
 from clipmill.embeddings.layouts import Layout
 from clipmill.embeddings.options import EMBED_OPTIONS, LayoutName, StoreDtype, store_config
-from clipmill.embeddings.source import CAPTION_OPTIONS
 from clipmill.embeddings.store import StoredModel, StoreInfo
 from clipmill.embeddings.writer import usual_part_size
 from clipmill.engine.precision import compute_dtype, cuda_kernels
 from clipmill.errors import InputError
 from clipmill.evaluation.embedding_columns import EmbeddingColumns, first_caption
 from clipmill.options.base import changed_among, flag_of
-from clipmill.options.common import DEFAULT_BATCH_SIZE
+from clipmill.options.common import CAPTION_OPTIONS, DEFAULT_BATCH_SIZE
 from clipmill.options.paths import absolute
 from clipmill.run.load import OpenedModel, open_model
 from clipmill.sources.captions import Captions

@@ -32,7 +32,10 @@ _FIXED = names_where(TrainConfig, "fixed")
 # These decide where the adapters are.
 _FIXED_UNDER_LORA = ("unfreeze_blocks", *(name for name in DEFINING_OPTIONS if name.startswith("lock_")))
 # These are judged by what they lead to, so that data and models may move.
-_JUDGED_BY_RESULT = ("train_data", "data_root", "subset", "train_data_upsampling_factors", *ModelOptions.model_fields)
+_JUDGED_BY_RESULT = (
+    *("train_data", "data_root", "subset", "caption_table", "caption_table_key", "train_data_upsampling_factors"),
+    *ModelOptions.model_fields,
+)
 
 
 @dataclass(frozen=True)

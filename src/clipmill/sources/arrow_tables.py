@@ -24,8 +24,11 @@ def read_arrow(path: Place, chooser: ColumnChooser) -> Contents:
     return Contents(names, lambda _: arrow_rows(path, names_classes=chooser.names_classes))
 
 
-def arrow_rows(path: Place, *, names_classes: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
-    with _opened(path) as (schema, batches):
+def arrow_rows(
+    path: Place, *, names_classes: bool = False, columns: list[str] | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Of a Parquet file, only the `columns` are read, if they are given."""
+    with _opened(path, columns) as (schema, batches):
         classes = _class_names(schema) if names_classes else {}
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
             for column, names in classes.items():
@@ -34,7 +37,9 @@ def arrow_rows(path: Place, *, names_classes: bool = False) -> Iterator[tuple[st
 
 
 @contextlib.contextmanager
-def _opened(path: Place) -> Iterator[tuple["pyarrow.Schema", Iterator["pyarrow.RecordBatch"]]]:
+def _opened(
+    path: Place, columns: list[str] | None = None
+) -> Iterator[tuple["pyarrow.Schema", Iterator["pyarrow.RecordBatch"]]]:
     import pyarrow.ipc
     import pyarrow.parquet
 
@@ -44,7 +49,7 @@ def _opened(path: Place) -> Iterator[tuple["pyarrow.Schema", Iterator["pyarrow.R
             if is_parquet:
                 # Without a buffer size, or with pre-buffering, a whole row group is read at once.
                 table = pyarrow.parquet.ParquetFile(file, buffer_size=_BATCH_BYTES, pre_buffer=False)
-                yield table.schema_arrow, _batches_by_row_group(table)
+                yield table.schema_arrow, _batches_by_row_group(table, columns)
             else:
                 stream = pyarrow.ipc.open_stream(file)
                 yield stream.schema, (part for batch in stream for part in _slices(batch))
@@ -53,11 +58,13 @@ def _opened(path: Place) -> Iterator[tuple["pyarrow.Schema", Iterator["pyarrow.R
         raise InputError(f"{path} does not read as {kind}: {first_line(error)}") from None
 
 
-def _batches_by_row_group(table: "pyarrow.parquet.ParquetFile") -> Iterator["pyarrow.RecordBatch"]:
+def _batches_by_row_group(
+    table: "pyarrow.parquet.ParquetFile", columns: list[str] | None
+) -> Iterator["pyarrow.RecordBatch"]:
     for number in range(table.num_row_groups):
         group = table.metadata.row_group(number)
         rows = _rows_in_a_batch(group.num_rows, group.total_byte_size)
-        yield from table.iter_batches(rows, row_groups=[number], use_threads=False)
+        yield from table.iter_batches(rows, row_groups=[number], columns=columns, use_threads=False)
 
 
 def _slices(batch: "pyarrow.RecordBatch") -> Iterator["pyarrow.RecordBatch"]:

@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from clipmill.errors import InputError
-from clipmill.options.common import DataOptions, ReadOptions
+from clipmill.errors import InputError, first_line
+from clipmill.options.base import changed_among
+from clipmill.options.common import CAPTION_OPTIONS, DataOptions, ReadOptions
 from clipmill.options.import_paths import DATASET
 from clipmill.options.per_source import options_by_source
 from clipmill.shards.catalog import ShardCatalog
@@ -138,11 +139,36 @@ def _check_class_names(listing: FileList, are_prompts: bool) -> None:
 
 def open_pictures(name: str, options: ReadOptions, team: Team) -> Part:
     """Any source, whether or not its images have captions."""
+    return open_pairs(name, options, team, picture_members(options))
+
+
+def picture_members(options: DataOptions) -> NeededMembers:
     extensions = split_extensions(options.image_key)
-    return open_pairs(name, options, team, NeededMembers(extensions, extensions, "Name theirs with --image-key"))
+    return NeededMembers(extensions, extensions, "Name theirs with --image-key")
+
+
+def open_with_optional_captions(name: str, options: ReadOptions, team: Team) -> Part:
+    if name.startswith(DATASET) or team.on_main(lambda: holds_shards(name)):
+        return open_pictures(name, options, team)
+    listing = list_with_optional_captions(name, options)
+    listing.check(options.max_damaged_fraction)
+    return listing
+
+
+def list_with_optional_captions(name: str, options: DataOptions) -> FileList:
+    try:
+        return open_file_list(name, options, keeps_uncaptioned=True)
+    except InputError as error:
+        if changed_among(options, CAPTION_OPTIONS):
+            raise
+        pictures = open_file_list(name, options, needs_text=False)
+        log.info(f"note: only the pictures of {name} are read. {first_line(error)}")
+        return pictures
 
 
 def open_pairs(name: str, options: ReadOptions, team: Team, images_alone: NeededMembers | None = None) -> Part:
+    if options.caption_table and not images_alone:  # the table may have the captions that samples lack
+        return open_with_optional_captions(name, options, team)
     if name.startswith(DATASET):
         return ImportedSource(name, options.train_data_args, "--train-data")
     if not team.on_main(lambda: holds_shards(name)):

@@ -6,7 +6,7 @@ import json
 import random
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from clipmill.errors import DamagedSampleError
 from clipmill.options.common import DataOptions
 from clipmill.seeds import derive_seed
 from clipmill.shards.members import NeededMembers, split_extensions
+from clipmill.shards.samples import with_members
 from clipmill.sources.records import Record
 from clipmill.sources.uids import ADDED
 from clipmill.text_files import decode_caption
@@ -21,6 +22,7 @@ from clipmill.text_files import decode_caption
 MAX_CAPTION_CHARACTERS = 100_000
 TEXT_MEMBER = "txt"  # as a key of --json-text-key
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'", re.DOTALL)
+NEW_CAPTIONS = f"{ADDED}new captions"  # from a caption table
 _OWN_KEYS = f"{ADDED}caption keys"
 
 
@@ -30,6 +32,7 @@ class Captions:
     json_fields: tuple[str, ...] = ()
     field_weights: tuple[float, ...] = ()
     per_line: bool = False
+    new_probability: float = 0  # of a caption from a table, for a record that also has its own
 
     @classmethod
     def from_options(cls, options: DataOptions) -> Self:
@@ -38,27 +41,38 @@ class Captions:
         if fields:
             text_key = f"json;{text_key}" if TEXT_MEMBER in fields else "json"
         members = NeededMembers(split_extensions(options.image_key), split_extensions(text_key))
-        return cls(members, fields, options.json_text_key_probs or (), options.caption_per_line)
+        return cls(
+            members, fields, options.json_text_key_probs or (), options.caption_per_line, options.caption_table_prob
+        )
 
     def as_members(self) -> dict[str, bytes]:
         """A record with these has its caption where this says, whichever `Captions` reads it."""
         return {_OWN_KEYS: json.dumps([self.members.target, self.json_fields]).encode()}
 
     def are_in(self, record: Record) -> bool:
+        """Whether it has any of its own."""
         with contextlib.suppress(DamagedSampleError):
-            return bool(self.all_of(record))
+            return bool(self._own(record, 0))
         return False
 
     def choose(self, record: Record, seed: int) -> str:
         """One caption; where the record has several, the seed decides."""
-        captions = self.all_of(record, seed)
-        caption = captions[derive_seed(seed, "caption") % len(captions)]
+        takes_new = NEW_CAPTIONS in record.members and (
+            draws_new_caption(self.new_probability, seed) or not self.are_in(record)
+        )
+        caption = one_of(json.loads(record.members[NEW_CAPTIONS]) if takes_new else self._own(record, seed), seed)
         if len(caption) > MAX_CAPTION_CHARACTERS:
             raise DamagedSampleError(f"the caption is over {MAX_CAPTION_CHARACTERS:,} characters")
         return caption
 
     def all_of(self, record: Record, seed: int = 0) -> list[str]:
-        """The seed decides only between weighted JSON fields."""
+        """Those that can be drawn, its own first. The seed decides only between weighted JSON fields."""
+        if NEW_CAPTIONS not in record.members:
+            return self._own(record, seed)
+        own = self._own(record, seed) if self.new_probability < 1 and self.are_in(record) else []
+        return own + json.loads(record.members[NEW_CAPTIONS]) if self.new_probability or not own else own
+
+    def _own(self, record: Record, seed: int) -> list[str]:
         own = self
         if _OWN_KEYS in record.members:
             target, fields = map(tuple, json.loads(record.members[_OWN_KEYS]))
@@ -106,6 +120,20 @@ class Captions:
         weights = [weight_of.get(name, 0) for name in filled]
         choices = list(filled.values())
         return random.Random(derive_seed(seed, "field")).choices(choices, weights)[0] if any(weights) else choices[0]
+
+
+def with_new_captions(record: Record, captions: Sequence[str]) -> Record:
+    if not captions:
+        return record
+    return record._replace(members=with_members(record.members, {NEW_CAPTIONS: json.dumps(captions).encode()}))
+
+
+def draws_new_caption(probability: float, seed: int) -> bool:
+    return derive_seed(seed, "new caption") < probability * 2**63
+
+
+def one_of(captions: Sequence[str], seed: int) -> str:
+    return captions[derive_seed(seed, "caption") % len(captions)]
 
 
 def json_fields(members: Mapping[str, bytes], *, numbers_as_text: bool = False) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from clipmill.options.base import resolved
 from clipmill.options.common import READING_OPTIONS, ReadOptions
 from clipmill.seeds import derive_seed, scramble
 from clipmill.shards.index import cache_folder
+from clipmill.sources.caption_join import JoinedSource
 from clipmill.sources.file_list import FileList
 from clipmill.sources.records import Chain, Record, Source, Team
 from clipmill.sources.sample_keys import SampleKey, picture_id
@@ -114,6 +115,6 @@ def _contents_id(source: Source) -> str | None:
         return None if None in parts else str(parts)
     if isinstance(source, FileList):
         return source.checksum
-    if isinstance(source, SubsetSource) and not isinstance(source.whole, TarSource):
+    if isinstance(source, JoinedSource | SubsetSource) and not isinstance(source.whole, TarSource):
         return (whole := _contents_id(source.whole)) and whole + source.fingerprint
-    return source.fingerprint if isinstance(source, TarSource | SubsetSource) else None
+    return source.fingerprint if isinstance(source, TarSource | SubsetSource | JoinedSource) else None

@@ -17,6 +17,7 @@ from clipmill.shards.samples import Span, read_samples, with_members
 from clipmill.shards.subset_match import SubsetMatch, uid_digest
 from clipmill.shards.tar import DamagedTarError
 from clipmill.shards.whole import ShardContents
+from clipmill.sources.caption_table import CaptionJoin
 from clipmill.sources.records import Record, UnusableRecord
 from clipmill.sources.shard_set import ShardSet, is_dry_run
 from clipmill.sources.tars import record_of
@@ -43,6 +44,7 @@ class LaneSource:
     subset_name: str = ""
     most: int | None = None
     added_members: Mapping[str, bytes] = field(default_factory=dict)
+    join: CaptionJoin | None = None
     _places: OrderedDict[int, NDArray[np.int64]] = field(default_factory=OrderedDict)
     _warnings: set[str] = field(default_factory=set)
 
@@ -57,6 +59,8 @@ class LaneSource:
     @property
     def fingerprint(self) -> str:
         described = f"lanes {self.found.fingerprint} {self.subset_name}".encode()
+        if self.join:
+            described += self.join.fingerprint.encode()
         return hashlib.sha256(described + self.first_numbers.astype("<i8").tobytes()).hexdigest()[:16]
 
     @cached_property
@@ -90,7 +94,8 @@ class LaneSource:
         return [records[number] for number in numbers]
 
     def _completed(self, record: Record) -> Record:
-        return record._replace(members=with_members(record.members, self.added_members))
+        record = record._replace(members=with_members(record.members, self.added_members))
+        return self.join(record) if self.join else record
 
     def _shards_of(self, numbers: Sequence[int]) -> list[int]:
         return (np.searchsorted(self.first_numbers, numbers, side="right") - 1).tolist()

@@ -11,6 +11,7 @@ from clipmill.shards.index import uid_in
 from clipmill.shards.pool import Pool
 from clipmill.shards.samples import with_members
 from clipmill.sources.autodetect import Part, PartOpener, open_pairs
+from clipmill.sources.caption_join import Coverage, join_caption_tables
 from clipmill.sources.captions import Captions
 from clipmill.sources.file_list import FileList
 from clipmill.sources.json_keys import check_json_keys
@@ -33,6 +34,7 @@ class OpenedParts:
     left_out: list[Problem]  # the rows and files of tables and folders
     remote_pools: list[Pool]  # which are read by position over a network
     streams: list[Stream | LaneSource]
+    coverages: list[Coverage]  # of the sources that have a caption table
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class WithMembers:
 
 
 def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = None) -> OpenedParts:
-    """Open and check each source of `--train-data`, and apply `--subset` and `--max-train-samples`."""
+    """Open and check each source of `--train-data`; apply `--subset`, `--max-train-samples` and `--caption-table`."""
     names, own_options, parts = (options.train_data or "").split("::"), options_by_source(options), []
     shares_json_key = len(names) > 1 and options.json_text_key and "::" not in options.json_text_key
     for number, name in enumerate(names):
@@ -66,6 +68,9 @@ def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = 
     sources = with_own_options(parts, own_options, options, team)
     if options.max_train_samples:
         sources = _heads(sources, options.max_train_samples)
+    sources, coverages = join_caption_tables(sources, own_options, options, team)
+    for coverage in coverages:
+        log.info(coverage.describe())
     pools = [part.pool for part in parts if isinstance(part, TarSource)]
     shard_count = sum(len(pool.shards) for pool in pools)
     shard_count += sum(len(part.shards) for part in parts if isinstance(part, Stream))
@@ -76,6 +81,7 @@ def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = 
         [problem for part in parts if isinstance(part, FileList) for problem in part.problems],
         [pool for pool in pools if pool.is_remote],
         [source for source in sources if isinstance(source, Stream | LaneSource)],
+        coverages,
     )
 
 

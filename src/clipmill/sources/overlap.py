@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from clipmill.sources.caption_join import JoinedSource
 from clipmill.sources.file_list import FileList
 from clipmill.sources.lanes import LaneSource
 from clipmill.sources.records import Chain, Record, Source
@@ -26,7 +27,8 @@ def find_overlap(training: Source, validation: Source) -> Overlap:
     sizes, origins = {size for _, size in samples.values()}, {origin for origin, _ in samples}
     shards: set[str] = set()
     pictures: set[int] = set()
-    for part in training.parts if isinstance(training, Chain) else [training]:
+    for joined in training.parts if isinstance(training, Chain) else [training]:
+        part = joined.whole if isinstance(joined, JoinedSource) else joined
         if isinstance(part, TarSource | Stream | LaneSource):
             shards |= origins.intersection(part.pool.shards if isinstance(part, TarSource) else part.shards)
         pictures.update(map(picture_id, _likeliest(part, sizes)))

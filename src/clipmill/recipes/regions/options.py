@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 
 from clipmill.errors import InputError
 from clipmill.options.base import Defaults, option, refuse_changed, require_together
-from clipmill.options.common import CommonOptions
+from clipmill.options.common import CAPTION_TABLE_OPTIONS, CommonOptions
 from clipmill.options.values import Amount, Count, FilePath, PositiveAmount, PositiveCount, ProperShare, Texts
 from clipmill.recipes.shared.options import TeacherOptions
 
@@ -20,6 +20,7 @@ _NOT_APPLICABLE = (
     *("aug_cfg", "aug_ramp_start", "aug_ramp_epochs", "force_patch_dropout", "blur_field", "use_bn_sync"),
     *("caption_template", "caption_per_line", "text_key", "json_text_key", "csv_caption_key", "csv_label_key"),
     *("scaled_decoding", "views"),
+    *CAPTION_TABLE_OPTIONS,
     *("text_lr", "text_layer_decay", "lock_text_unlocked_layers", "lock_text_freeze_layer_norm"),
 )
 

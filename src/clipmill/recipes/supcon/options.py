@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Self
 
 from clipmill.errors import InputError
-from clipmill.options.base import Defaults, NoEffect, RawOptions, flag_of, option
-from clipmill.options.common import CommonOptions
+from clipmill.options.base import Defaults, NoEffect, RawOptions, option, refuse_changed
+from clipmill.options.common import CAPTION_TABLE_OPTIONS, CommonOptions
 from clipmill.options.derived import is_pretrained
 from clipmill.options.groups import GroupOptions
 from clipmill.options.values import PositiveAmount, PositiveCount
 
-_NOT_APPLICABLE = ("subset", "stream", "train_data_upsampling_factors", "blur_field")
+_NOT_APPLICABLE = ("subset", "stream", "train_data_upsampling_factors", "blur_field", *CAPTION_TABLE_OPTIONS)
 _BATCH_SIZES = {"global_batch_size", "groups_per_batch"}
 
 
@@ -44,8 +44,7 @@ class SupconOptions(GroupOptions, CommonOptions):
 
     @classmethod
     def recipe_defaults(cls, config: Self) -> Defaults:
-        if given := [name for name in _NOT_APPLICABLE if getattr(config, name)]:
-            raise InputError(f"{flag_of(given[0])} does not apply to --recipe supcon. Remove it.")
+        refuse_changed(config, _NOT_APPLICABLE, "does not apply to --recipe supcon. Remove it.")
         items = config.items_per_group or 2
         groups = config.groups_per_batch or (config.global_batch_size or 32 * items) // items
         if groups < 2 or config.global_batch_size not in (None, groups * items):
