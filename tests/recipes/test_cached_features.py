@@ -112,6 +112,22 @@ def test_other_recipes_cache_too(runs, tmp_path, classes, job):
     torch.testing.assert_close((cold, warm), (plain, plain), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("model", ["vit", "hf-siglip", pytest.param("timm-siglip", marks=pytest.mark.slow)])
+def test_the_block_after_a_frozen_prefix_has_the_librarys_gradients(runs, tmp_path, model):
+    """Its norm is folded into its projections, which shows only once that is no longer the identity."""
+    options = runs.options | {"model": model_named(model, tmp_path / "model"), "unfreeze_blocks": 2, "lock_text": True}
+    gradients = []
+    for fast in (True, False):
+        plan, parts, loader = assembled(options | {"fast_towers": fast, "cache_features": False}, CPU)
+        trained = [parameter for parameter in parts.built.model.parameters() if parameter.requires_grad]
+        torch.manual_seed(0)
+        for vector in (parameter for parameter in trained if parameter.ndim == 1):
+            vector.data += 0.3 * torch.randn_like(vector)
+        parts.update.grad_cache(first_batches(plan, loader, CPU)[0], 0)
+        gradients.append([parameter.grad for parameter in trained])
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
 def test_each_input_is_computed_once_and_no_state_of_the_cache_changes_a_bit(runs, tmp_path, computed, logged):
     runs.options |= PARTLY_FROZEN | {"accum_freq": 2, "views": 2}
     runs.train("plain", cache_features=False)

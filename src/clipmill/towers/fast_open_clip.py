@@ -33,8 +33,8 @@ class OpenClipBlock(FastBlock):
             raise NotExactError(f"its blocks are of the class {type(block).__name__}")
         super().__init__(block, block.attn.num_heads, block.attn.attn_drop.p)
 
-    def before_attention(self, x: Tensor) -> Tensor:
-        return self.block.ln_1(x)
+    def first_norm(self) -> nn.Module:
+        return self.block.ln_1
 
     def project(self, inputs: Tensor, rotations: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         attention = self.block.attn

@@ -13,6 +13,8 @@ from clipmill.towers.fast_tower import FastBlock, FastImageTower, Tokens, embed_
 from clipmill.towers.lora import linear
 from clipmill.towers.tower import LibraryModule, NotExactError
 
+_NO_NORM = nn.Identity()
+
 
 class TimmBlock(FastBlock):
     def __init__(self, block: LibraryModule) -> None:
@@ -24,8 +26,8 @@ class TimmBlock(FastBlock):
             raise NotExactError("its attention is gated, grouped or of another class")
         super().__init__(block, attention.num_heads, attention.attn_drop.p)
 
-    def before_attention(self, x: Tensor) -> Tensor:
-        return x if isinstance(self.block, EvaBlockPostNorm) else self.block.norm1(x)
+    def first_norm(self) -> nn.Module:
+        return _NO_NORM if isinstance(self.block, EvaBlockPostNorm) else self.block.norm1
 
     def project(self, inputs: Tensor, rotations: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         attention = self.block.attn

@@ -19,7 +19,7 @@ from clipmill.contracts import Batch
 from clipmill.options.common import ExecutionOptions
 from clipmill.torch_private import mark_rows_dynamic
 from clipmill.towers.adapters import ImageTower, StockTower
-from clipmill.towers.attention import Projection, attend, attend_from_one
+from clipmill.towers.attention import Projection, attend, attend_from_one, split_heads
 from clipmill.towers.frozen_part import FrozenPart
 from clipmill.towers.normalize import in_compute_dtype
 from clipmill.towers.replay import once
@@ -38,6 +38,8 @@ class Tokens(NamedTuple):
 class FastBlock(nn.Module, ABC):
     """One residual block, which can finish for the pooled tokens alone."""
 
+    follows_frozen = False  # if so, its input needs no gradient
+
     def __init__(self, block: LibraryModule, heads: int, dropout: float) -> None:
         super().__init__()
         if dropout:
@@ -46,9 +48,8 @@ class FastBlock(nn.Module, ABC):
         self.heads = heads
 
     def forward(self, x: Tensor, mask: Tensor | None, rotations: Tensor | None, keep: Keep) -> Tensor:
-        inputs = self.before_attention(x)
         if isinstance(keep, int):
-            one = slice(keep, keep + 1 or None)
+            inputs, one = self.first_norm()(x), slice(keep, keep + 1 or None)
             if mask is None and rotations is None and (projections := self.plain_projections()):
                 query, key, value = projections
                 mixed = attend_from_one(F.linear(inputs[:, one], *query), inputs, key, value, self.heads)
@@ -56,14 +57,16 @@ class FastBlock(nn.Module, ABC):
                 queries, keys, values = self.project(inputs, rotations)
                 mixed = attend(queries[:, :, one], keys, values, None if mask is None else mask[..., one, :])
             return self.after_attention(x[:, one], mixed)[:, 0]
-        mixed = attend(*self.project(inputs, rotations), mask)
+        folded = self._project_with_folded_norm(x) if self.follows_frozen and rotations is None else None
+        mixed = attend(*(folded or self.project(self.first_norm()(x), rotations)), mask)
         if keep is None:
             return self.after_attention(x, mixed)
         x, mixed = (each.flatten(0, 1).index_select(0, keep)[:, None] for each in (x, mixed))
         return self.after_attention(x, mixed)[:, 0]
 
     @abstractmethod
-    def before_attention(self, x: Tensor) -> Tensor: ...
+    def first_norm(self) -> nn.Module:
+        """The one before the attention."""
 
     @abstractmethod
     def project(self, inputs: Tensor, rotations: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,6 +83,20 @@ class FastBlock(nn.Module, ABC):
     def split_fused(self, projected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         queries, keys, values = projected.unflatten(-1, (3, self.heads, -1)).unbind(2)
         return queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
+
+    def _project_with_folded_norm(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        """With the norm's gain and bias in the weights, their gradients need none for each token."""
+        norm = self.first_norm()
+        if not isinstance(norm, nn.LayerNorm) or norm.bias is None or not norm.bias.requires_grad:
+            return None
+        if (projections := self.plain_projections()) is None:
+            return None
+        standardized = in_compute_dtype(F.layer_norm(x, norm.normalized_shape, eps=norm.eps))
+        queries, keys, values = (
+            split_heads(F.linear(standardized, weight * norm.weight, F.linear(norm.bias, weight, bias)), self.heads)
+            for weight, bias in projections
+        )
+        return queries, keys, values
 
 
 class FastTower(nn.Module, Tower):
@@ -157,6 +174,9 @@ class FastImageTower(FastTower):
         """`module` is the stock tower's. Call this once, when it is settled what trains."""
         if count := self._count_frozen_blocks():
             self._prefix = FrozenPart("image", f"first {count} block(s)", module, self.collate, self._prefix_states)
+        for number, block in enumerate(self.stack):
+            assert isinstance(block, FastBlock)
+            block.follows_frozen = 0 < count == number
         return self._prefix
 
     def last_states(self, batch: Batch) -> Tensor:

@@ -21,8 +21,8 @@ class TransformersBlock(FastBlock):
         super().__init__(block, block.self_attn.num_heads, block.self_attn.dropout)
         self._is_quick_gelu = type(block.mlp.activation_fn).__name__ == "QuickGELUActivation"
 
-    def before_attention(self, x: Tensor) -> Tensor:
-        return self.block.layer_norm1(x)
+    def first_norm(self) -> nn.Module:
+        return self.block.layer_norm1
 
     def project(self, inputs: Tensor, rotations: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         inputs = in_compute_dtype(inputs)  # once, or each layer would make and keep a copy of its own
