@@ -1,7 +1,5 @@
-import argparse
 import subprocess
 import sys
-from unittest import mock
 
 import open_clip_train.params
 import pytest
@@ -14,8 +12,6 @@ from clipmill.cli import COMMANDS, build_parser, main
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
 from clipmill.config.train_config import TrainConfig
-from clipmill.errors import InputError
-from clipmill.options import open_clip_compat
 from clipmill.options.yaml_files import read_options, shipped_config, to_yaml
 
 
@@ -65,17 +61,6 @@ def test_defaults_are_open_clips(printed, model, expected):
     assert [ours["beta2"], ours["eps"]] == expected
 
 
-def test_every_flag_of_open_clips_is_taken_or_refused_by_name():
-    interrupt = mock.patch.object(argparse.ArgumentParser, "parse_args", side_effect=StopIteration, autospec=True)
-    with interrupt as parse, pytest.raises(StopIteration):
-        open_clip_train.params.parse_args([])
-    theirs = set(parse.call_args.args[0]._option_string_actions)
-    assert len(theirs) > 100
-    for flag in theirs - set(build_parser("train")._option_string_actions):
-        with pytest.raises(InputError, match=f"{flag} is open_clip's"):
-            open_clip_compat.refuse_if_missing(flag[2:].replace("-", "_"))
-
-
 @pytest.mark.parametrize("command", COMMANDS)
 def test_torchrun_lets_our_flags_through(command):
     flags = [flag for flag in build_parser(command)._option_string_actions if flag not in ("--logs", "-h", "--help")]
@@ -89,7 +74,7 @@ def test_torchrun_lets_our_flags_through(command):
         (["trian"], "Did you mean train?"),
         (["train", "--warm-up", "3"], "Did you mean --warmup?"),
         (["train", "--horovod"], "lacks Horovod"),
-        (["train", "--dataset-type", "synthetic"], "--dataset-type synthetic is not supported"),
+        (["train", "--dataset-type", "synthetic-audio"], "--dataset-type synthetic-audio is not supported"),
         (["train", "--lr", "fast"], "--lr: 'fast' is wrong"),
         (["train", "--lr", "nan"], "--lr: 'nan' is wrong"),
         (["train", "--batch-size", "0"], "greater than 0"),

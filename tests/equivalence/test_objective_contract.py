@@ -10,6 +10,7 @@ from clipmill.engine.batch_split import BatchSplit
 from clipmill.engine.ddp import wrap_in_ddp
 from clipmill.engine.fsdp import shard
 from clipmill.engine.grad_cache import GradCache
+from clipmill.options.common import ExecutionOptions
 from tests.support.gradients import whole
 from tests.support.processes import on_ranks
 
@@ -62,7 +63,7 @@ def by_engine(has_joint_loss, micro_batches, sharded):
         grad_cache = GradCache(toy, world, split, torch.float32, seed=0)
         batches = [rows_of(rows) for rows in split.micro_rows(world.rank)]
         if sharded:
-            shard(toy, [], world)
+            shard(toy, [], world, ExecutionOptions())
         else:
             wrap_in_ddp(grad_cache, world, batches, 0, static_graph=False)
         toy.calls = 0

@@ -157,6 +157,7 @@ def test_a_dry_run_refuses_what_cannot_be_resized(runs, cli, tmp_path, monkeypat
         monkeypatch.setattr("clipmill.run.dry_run._MOST_PARAMETERS", 1)
     _, file = saved(mixer(16), tmp_path)
     assert "cannot be resized" in cli(*runs.words(model=mixer(24), pretrained=file), "--dry-run", fails=2)
+    assert "only 16 x 16" in cli(*runs.words(model=mixer(16), force_image_size=24), "--dry-run", fails=2)
 
 
 def test_moments_stay_within_their_old_bounds(model):

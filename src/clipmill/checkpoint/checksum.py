@@ -77,15 +77,19 @@ def save_sealed(contents: Json, path: Place) -> None:
 
 def have_same_seal(first: Place, second: Place) -> bool:
     """Whether both were written with the same contents. Reads only their ends."""
-
-    def seal_of(path: Place) -> list[bytes]:
-        size = status_of(path).size
-        return read_ranges(path, [(max(0, size - _SEAL_LENGTH), size)])
-
     try:
-        return seal_of(first) == seal_of(second)
+        return _seal_of(first) == _seal_of(second)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return False
+
+
+def has_seal(path: Place) -> bool:
+    return _seal_of(path).startswith(_PREFIX)
+
+
+def _seal_of(path: Place) -> bytes:
+    size = status_of(path).size
+    return bytes(read_ranges(path, [(max(0, size - _SEAL_LENGTH), size)])[0])
 
 
 def check_seal(path: Path) -> Literal["sound", "broken", "absent"]:

@@ -1,6 +1,7 @@
 """What a checkpoint holds, and moving it into and out of a `TrainState`."""
 
 from dataclasses import asdict, dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -66,15 +67,9 @@ class Checkpoint:
             self._restore_ema(state.ema)
         # Moments are stored by name and the groups come from the options, so either may be rearranged.
         if "optimizer_state" in self.contents:
-            moments = {
-                name: {kind: _placed_like(parameters[name], moment) for kind, moment in stored.items()}
-                for name, stored in self.contents["optimizer_state"].items()
-            }
+            restore_moments(state, self.contents["optimizer_state"])
         else:
-            moments = read_moments(self.local.path, parameters)
-        state.optimizer.state.update(
-            {parameters[name]: each for name, each in moments.items() if parameters[name].requires_grad}
-        )
+            restore_moments(state, read_moments(self.local.path, parameters))
 
     def recipe_weights(self, key: str = "state_dict") -> dict[str, Tensor]:
         """What the recipe trained beside the model, under the names that its objective gives them."""
@@ -139,6 +134,14 @@ def capture(state: TrainState, facts: RunFacts, world: World, *, sharded: bool) 
     return Snapshot(state.step, contents if world.is_main else {}, names, moments if sharded else None)
 
 
+def restore_moments(state: TrainState, moments: Moments) -> None:
+    """For the parameters that train."""
+    parameters = state.weights.parameters(remove_duplicate=False)
+    for name, stored in moments.items():
+        if name in parameters and (parameter := parameters[name]).requires_grad:
+            state.optimizer.state[parameter] = {kind: _placed_like(parameter, each) for kind, each in stored.items()}
+
+
 def _capture_ema(state: TrainState, weights: dict[str, Tensor], world: World) -> dict[str, object]:
     """Buffers and frozen parameters are the tensors in `weights`, so the file holds them once."""
     if state.ema is None:
@@ -161,9 +164,10 @@ def _for_any_reader(key: str, weights: dict[str, Tensor]) -> dict[str, dict[str,
 def _whole_on_main(tensors: dict[str, Tensor], world: World) -> dict[str, Tensor]:
     copies = {}
     for name, tensor in tensors.items():
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if isinstance(tensor, DTensor):  # it may be offloaded
+            tensor = cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()
         if world.is_main:
-            copies[name] = whole.to("cpu", copy=True)
+            copies[name] = tensor.to("cpu", copy=True)
     return copies
 
 
@@ -172,7 +176,10 @@ def _host_copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _placed_like(parameter: Tensor, whole: Tensor) -> Tensor:
+    if isinstance(whole, DTensor):  # it was read in place
+        return whole
     tensor = whole.to(parameter.device, copy=True)
     if isinstance(parameter, DTensor) and whole.ndim:
-        return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        shards = distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        return shards.to(parameter.device)
     return tensor

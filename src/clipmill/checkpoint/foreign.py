@@ -1,10 +1,9 @@
 """Recognising the checkpoints of other trainers in a run folder."""
 
 import re
-import zipfile
 
-from clipmill.checkpoint.store import LATEST, CheckpointStore
-from clipmill.storage.files import entries_of, on_disk
+from clipmill.checkpoint.store import LATEST, CheckpointStore, is_another_programs
+from clipmill.storage.files import entries_of
 from clipmill.storage.urls import Place
 
 # The names of open_clip's, Lightning's and transformers' trainers.
@@ -17,7 +16,7 @@ def foreign_checkpoints(store: CheckpointStore) -> list[Place]:
     if store.steps():
         return []
     latest = store.folder / LATEST
-    if store.has_been_used() and not (store.latest_is_a_copy() and _is_another_programs(latest)):
+    if store.has_been_used() and not (store.latest_is_a_copy() and is_another_programs(latest)):
         return []
     found = [path for path in _inside(store.folder) if _WEIGHTS.fullmatch(path.name) or _NUMBERED.fullmatch(path.name)]
     found += [path for path in _inside(store.folder.parent) if _NUMBERED.fullmatch(path.name)]
@@ -27,14 +26,3 @@ def foreign_checkpoints(store: CheckpointStore) -> list[Place]:
 def _inside(folder: Place) -> list[Place]:
     paths = (folder / entry.name for entry in entries_of(folder)) if folder.is_dir() else ()
     return [path for path in paths if not path.name.startswith("step_") and path.exists()]
-
-
-def _is_another_programs(path: Place) -> bool:
-    """As opposed to a damaged one of ours. Its pickle is searched, and not loaded."""
-    with on_disk(path) as local:
-        try:
-            with zipfile.ZipFile(local) as archive:
-                pickles = [archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl")]
-        except zipfile.BadZipFile:
-            return False
-    return bool(pickles) and b"clipmill_format" not in pickles[0]

@@ -31,7 +31,7 @@ Moments = dict[str, dict[str, Tensor]]  # by parameter, then by kind
 
 _METADATA = ".metadata"
 _METADATA_MAY_NAME = {
-    "torch": {"Size", "float32", "float64", "float16", "bfloat16"},
+    "torch": {"Size", "float32", "float64", "float16", "bfloat16", "int64"},
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.metadata": {
@@ -75,8 +75,11 @@ def read_moments(folder: Path, parameters: Mapping[str, Tensor]) -> Moments:
     for key, stored in reader.read_metadata().state_dict_metadata.items():
         name, _, kind = key.rpartition("/")
         like = parameters[name]
-        is_scalar = isinstance(stored, dcp.TensorStorageMetadata) and not stored.size
-        flat[key] = torch.zeros((), device=like.device) if is_scalar else torch.zeros_like(like)
+        assert isinstance(stored, dcp.TensorStorageMetadata)
+        if stored.size == like.shape:
+            flat[key] = torch.zeros_like(like, dtype=stored.properties.dtype)
+        else:  # a count of steps
+            flat[key] = torch.zeros(stored.size, dtype=stored.properties.dtype, device=like.device)
         moments.setdefault(name, {})[kind] = flat[key]
     dcp.load(flat, storage_reader=reader, no_dist=True)
     return moments

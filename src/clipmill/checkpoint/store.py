@@ -6,19 +6,20 @@ cannot rename, so there a folder counts only while it has its head, which is wri
 
 import itertools
 import re
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from clipmill.checkpoint.checksum import have_same_seal, save_sealed
+from clipmill.checkpoint.checksum import has_seal, have_same_seal, save_sealed
 from clipmill.checkpoint.contents import Snapshot
 from clipmill.checkpoint.sharded import HEAD, write_moments
 from clipmill.distributed import World
 from clipmill.errors import ClipmillError
 from clipmill.storage.disk import try_link
-from clipmill.storage.files import entries_of, publish_copy, remove_tree, remove_unfinished
+from clipmill.storage.files import entries_of, on_disk, publish_copy, remove_tree, remove_unfinished
 from clipmill.storage.service import Entry
 from clipmill.storage.urls import Place, Url
 from clipmill.terminal import log
@@ -26,6 +27,7 @@ from clipmill.terminal import log
 T = TypeVar("T")
 
 LATEST = "epoch_latest.pt"
+_LATEST_BESIDE_THEIRS = "step_latest.pt"
 BEST = "best.pt"
 _STEP = re.compile(r"step_(0|[1-9]\d*)\.pt")
 _PARTIAL = ".partial"
@@ -44,6 +46,15 @@ class CheckpointStore:
     @property
     def is_remote(self) -> bool:
         return isinstance(self.folder, Url)
+
+    @property
+    def latest(self) -> Place:
+        """The link to the newest weights. It has another name where open_clip has left a file of the usual one."""
+        usual, other = self.folder / LATEST, self.folder / _LATEST_BESIDE_THEIRS
+        is_taken = any(entry.name == other.name for entry in self._entries()) or (
+            self.latest_is_a_copy() and not has_seal(usual) and is_another_programs(usual)
+        )
+        return other if is_taken else usual
 
     def path_of(self, step: int) -> Place:
         return self.folder / f"step_{step}.pt"
@@ -93,7 +104,7 @@ class CheckpointStore:
             )
 
     def make_latest(self, step: int) -> None:
-        self._link(LATEST, self.path_of(step))
+        self._link(self.latest.name, self.path_of(step))
 
     def make_best(self, step: int, elsewhere: Place | None = None) -> None:
         """What `best.pt` names is never pruned. If this store lacks the step, it gets a copy from `elsewhere`."""
@@ -215,6 +226,17 @@ class CheckpointStore:
                 f"Cannot save {self.path_of(step)}: {error.strerror}. Earlier checkpoints are intact: "
                 "cure that, and the same command continues from the newest."
             ) from None
+
+
+def is_another_programs(path: Place) -> bool:
+    """As opposed to a damaged one of ours. Its pickle is searched, and not loaded."""
+    with on_disk(path) as local:
+        try:
+            with zipfile.ZipFile(local) as archive:
+                pickles = [archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl")]
+        except zipfile.BadZipFile:
+            return False
+    return bool(pickles) and b"clipmill_format" not in pickles[0]
 
 
 def _hidden(path: Path) -> Path:

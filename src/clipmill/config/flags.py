@@ -6,7 +6,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from clipmill.config.train_config import TrainConfig
+from clipmill.config.train_config import RECIPE_OPTIONS, TrainConfig
 from clipmill.options import open_clip_compat
 from clipmill.options.base import Options, RawOptions, flag_of
 from clipmill.options.common import DEFINING_GROUPS, OTHER_GROUPS, Augmentation, CommonOptions
@@ -24,7 +24,8 @@ def add_train_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) ->
             _add_flag(section, name, TrainConfig.model_fields[name], hidden)
     for name in TrainConfig.model_fields.keys() - CommonOptions.model_fields:
         _add_flag(parser, name, TrainConfig.model_fields[name], hidden=True)
-    for name in (*open_clip_compat.ALIASES, *open_clip_compat.NEEDLESS_VALUES):
+    foreign = sorted({name for group in RECIPE_OPTIONS.values() for name in group.foreign_flags})
+    for name in (*open_clip_compat.ALIASES, *open_clip_compat.NEEDLESS_VALUES, *foreign):
         _add_hidden(parser, name, name)
     for name in open_clip_compat.NEEDLESS_SWITCHES:
         _add_hidden(parser, name, name, action="store_true")

@@ -53,7 +53,11 @@ def switch_value(name: str, value: object, origin: str) -> bool:
 
 
 def _recognise_all(options: RawOptions, origin: str) -> dict[str, object]:
-    layer = dict(filter(None, (_recognise(key, value, origin) for key, value in options.items())))
+    options = {str(key).strip().lstrip("-").replace("-", "_"): value for key, value in options.items()}
+    for group in RECIPE_OPTIONS.values():
+        options = group.translated(options)
+    options = open_clip_compat.with_synthetic_data(options)
+    layer = dict(filter(None, (_recognise(name, value, origin) for name, value in options.items())))
     for alias, name in open_clip_compat.ALIASES.items():
         if (value := layer.pop(alias, None)) is not None:
             if layer.get(name) is None:
@@ -63,9 +67,8 @@ def _recognise_all(options: RawOptions, origin: str) -> dict[str, object]:
     return layer
 
 
-def _recognise(key: object, value: object, origin: str) -> tuple[str, object] | None:
+def _recognise(name: str, value: object, origin: str) -> tuple[str, object] | None:
     """Under our name for it. None for a flag that is not needed here."""
-    name = str(key).strip().lstrip("-").replace("-", "_")
     negated = TrainConfig.model_fields.get(name.removeprefix("no_"))
     if name not in TrainConfig.model_fields and negated and negated.annotation in (bool, bool | None):
         return name.removeprefix("no_"), not switch_value(name, value, origin)

@@ -15,7 +15,7 @@ from clipmill.config.scales import with_scale
 from clipmill.config.train_config import RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
 from clipmill.options.base import NoEffect, Options, changed_among, flag_of
-from clipmill.options.common import FEATURE_CACHE_OPTIONS, CommonOptions, DataOptions
+from clipmill.options.common import FEATURE_CACHE_OPTIONS, TIMM, CommonOptions, DataOptions
 from clipmill.options.derived import recipe_family, upsampling_factors
 from clipmill.options.import_paths import is_import_path
 from clipmill.storage.urls import is_url
@@ -86,6 +86,8 @@ def _of_training(config: CommonOptions) -> Iterator[NoEffect]:
         yield NoEffect(["warmup"], "beside --warmup-ratio")
     if config.opt != "muon":
         yield NoEffect(["fast"], f"beside --opt {config.opt}")
+    if not config.opt.startswith(TIMM):
+        yield NoEffect(("momentum", "opt_fallback_list"), f"beside --opt {config.opt}")
     if not config.force_context_length:
         yield NoEffect(["keep_text_positions"], "without --force-context-length")
     if not config.lock_text:
@@ -109,9 +111,13 @@ def _of_running(config: CommonOptions, run: Circumstances) -> Iterator[NoEffect]
     if config.cache_features is False:
         yield NoEffect(("feature_cache", "feature_cache_gb"), "beside --no-cache-features")
     if not run.is_on_cuda:
-        yield NoEffect(("use_bn_sync", "deterministic"), "on the CPU")
+        yield NoEffect(("use_bn_sync", "deterministic", "fsdp_offload_cpu"), "on the CPU")
     if run.micro_batches > 1 or config.fsdp:
         yield NoEffect(["ddp_static_graph"], "with gradient accumulation or --fsdp")
+    if not config.fsdp:
+        yield NoEffect(("fsdp_no_reshard_after_forward", "fsdp_offload_cpu"), "without --fsdp")
+    if is_url(config.output_dir):
+        yield NoEffect(["log_local"], "with an --output-dir in a bucket")
     if run.micro_batches == 1:
         yield NoEffect(["kept_graphs"], "with a single micro-batch")
     if "wandb" not in config.report_to:

@@ -11,7 +11,7 @@ from clipmill.config.scales import available_scales, with_scale
 from clipmill.config.train_config import DEFINING_OPTIONS, RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
 from clipmill.options.base import Options, RawOptions, changed_among, flag_of, require_together
-from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions
+from clipmill.options.common import DEFAULT_BATCH_SIZE, TIMM, CommonOptions
 from clipmill.options.derived import upsampling_factors
 from clipmill.options.paths import absolute
 from clipmill.options.values import absolute_marker
@@ -33,14 +33,15 @@ def resolve(config: TrainConfig, recipe_options: type[Options] | None = None) ->
         loggers.append("wandb")
     if config.report_to_tb:
         loggers.append("tensorboard")
-    changes = {
-        "beta2": (0.98 if is_vit else 0.999) if config.beta2 is None else config.beta2,
-        "eps": config.eps or (1e-6 if is_vit else 1e-8),
+    changes: dict[str, object] = {
         "name": config.name or _default_name(config, imported),
         "report_to": tuple(dict.fromkeys(loggers)),
         "report_to_wandb": False,
         "report_to_tb": False,
     }
+    if not config.opt.startswith(TIMM):  # those have defaults of their own
+        changes["beta2"] = (0.98 if is_vit else 0.999) if config.beta2 is None else config.beta2
+        changes["eps"] = config.eps or (1e-6 if is_vit else 1e-8)
     if config.delete_previous_checkpoint and config.keep_checkpoints is None:
         changes["keep_checkpoints"] = 2
     return config.model_copy(update=changes)
@@ -77,8 +78,21 @@ def _check(config: CommonOptions) -> None:
     fields = config.json_text_key.split(";") if config.json_text_key else []
     if len(config.json_text_key_probs or ()) > len(fields):
         raise InputError("--json-text-key-probs has more numbers than --json-text-key has fields.")
+    _check_optimizer(config)
     if config.remote_sync and is_url(config.output_dir):
         raise InputError("--remote-sync mirrors a local run, and --output-dir is in a bucket already. Give only one.")
+
+
+def _check_optimizer(config: CommonOptions) -> None:
+    if config.opt == "muon" and config.opt_kwargs:
+        raise InputError("--opt muon takes no --opt-kwargs. Remove them, or pass --opt timm/muon.")
+    if config.opt.startswith(TIMM) and config.beta2 is None and changed_among(config, ["beta1"]):
+        raise InputError(f"--opt {config.opt} takes --beta1 only together with --beta2. Give both.")
+    for key, flag in (("lr", "--lr"), ("weight_decay", "--wd"), ("fallback_list", "--opt-fallback-list")):
+        if key in config.opt_kwargs:
+            raise InputError(f"--opt-kwargs {key} would have no effect. Pass {flag} instead.")
+    if config.fsdp and config.fsdp_offload_cpu and (config.ema_decay or config.opt == "muon"):
+        raise InputError("--fsdp-offload-cpu does not go with --ema-decay or --opt muon. Remove one of them.")
 
 
 def _default_name(config: TrainConfig, imported: type[Options] | None) -> str:

@@ -8,7 +8,7 @@ from clipmill.config.layers import merge_layers
 from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, did_you_mean
 from clipmill.options.base import RawOptions
-from clipmill.options.common import CommonOptions
+from clipmill.options.common import TIMM, CommonOptions
 from clipmill.options.yaml_files import read_options, shipped_config
 
 # DataComp's names for a scale's numbers, and ours.
@@ -40,7 +40,7 @@ def in_datacomp_terms(config: CommonOptions) -> dict[str, object]:
 def with_scale(config: TrainConfig) -> TrainConfig:
     """Take what was left open from the preset, if there is one."""
     # A run's own config.yaml leaves nothing open, and must outlive the user's preset file.
-    is_from_a_run = config.name and config.global_batch_size and config.read_run and config.eps
+    is_from_a_run = config.name and config.global_batch_size and config.read_run and (config.eps or TIMM in config.opt)
     if not config.scale or (is_from_a_run and os.path.isabs(config.scale) and not os.path.exists(config.scale)):
         return config
     given = config.model_dump(include=config.model_fields_set)

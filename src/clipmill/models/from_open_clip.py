@@ -14,6 +14,7 @@ import torch
 from open_clip.tokenizer import DEFAULT_CONTEXT_LENGTH
 from open_clip.utils import to_2tuple
 from PIL import Image
+from timm.layers import PatchEmbed
 from torchvision.transforms import Compose
 
 from clipmill.contracts import Json
@@ -26,6 +27,7 @@ from clipmill.models.tokenizer_fit import fit_open_clip_pooling
 from clipmill.models.weights import load_weights, weights_file
 from clipmill.options.common import SIZE_OPTIONS, ModelOptions
 from clipmill.storage.urls import place_of
+from clipmill.towers.tower import LibraryModule
 
 _SIGLIP_START = {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
 
@@ -131,6 +133,8 @@ def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resu
             **(_SIGLIP_START if siglip else {}),
         )
         tokenizer = open_clip.get_tokenizer(name, context_length=options.force_context_length, cache_dir=cache_dir)
+    if options.force_image_size:
+        _refuse_fixed_size(model, name)
     if file:
         load_weights(model, file, Change(size, options.keep_text_positions))
     elif published:
@@ -151,6 +155,8 @@ def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) ->
             cache_dir=cache_dir,
             **_forced_shape(options),
         )
+    if options.force_image_size:
+        _refuse_fixed_size(model, name)
     return Skeleton(model, to_2tuple(model.visual.image_size), context, has_decoder=isinstance(model, open_clip.CoCa))
 
 
@@ -169,6 +175,8 @@ def rebuild_model(description: Json, companions: Path, origin: str, sizes: Model
     with open_clip_errors(origin):
         model = open_clip.create_model(name, load_weights=False, pretrained_text=False, force_image_size=size)
         tokenizer = open_clip.get_tokenizer(name)
+    if forced:
+        _refuse_fixed_size(model, origin)
     misfit = fit_open_clip_pooling(model, tokenizer)
     return BuiltFromOpenClip(model, tokenizer, architecture, origin, misfit=misfit)
 
@@ -193,6 +201,16 @@ def locate_weights(name: str, pretrained: str | None) -> tuple[str | None, str |
     if not place_of(file := weights_file(pretrained)).is_file():
         raise InputError(f"There is no file of weights at {pretrained}.")
     return None, file
+
+
+def _refuse_fixed_size(model: LibraryModule, name: str) -> None:
+    """open_clip leaves a timm tower as it is if that cannot change its size, and the first picture then fails."""
+    stem = next((module for module in model.visual.modules() if isinstance(module, PatchEmbed)), None)
+    if stem and stem.strict_img_size and stem.img_size and stem.img_size != to_2tuple(model.visual.image_size):
+        raise InputError(
+            f"The image tower of {name} cannot be resized: it takes only {stem.img_size[0]} x {stem.img_size[1]} "
+            "pixels. Remove --force-image-size."
+        )
 
 
 def _published_file(name: str, tag: str | None, cache_dir: str | None) -> str:

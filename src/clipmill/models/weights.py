@@ -10,10 +10,12 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import open_clip
 import torch
 import xxhash
 from safetensors import safe_open
+from timm.models import eva
 
 from clipmill.contracts import Json
 from clipmill.errors import ClipmillError, InputError, first_line, listing
@@ -26,6 +28,7 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
 # In order of preference: a run's, then the usual names of open_clip and transformers.
 _USUAL_FILES = (
+    *("checkpoints/step_latest.pt", "step_latest.pt"),  # where the next two are open_clip's, and older
     *("checkpoints/epoch_latest.pt", "epoch_latest.pt"),
     *("open_clip_model.safetensors", "open_clip_pytorch_model.bin", "model.safetensors", "pytorch_model.bin"),
 )
@@ -61,7 +64,8 @@ def load_weights(model: torch.nn.Module, path: str, change: Change | None = None
             if isinstance(model, TransformersModel):
                 unmatched = model.load_state_dict(open_clip.factory.load_state_dict(file), strict=False)
             else:
-                unmatched = open_clip.load_checkpoint(model, file, strict=False)
+                with _numpy_numbers():
+                    unmatched = open_clip.load_checkpoint(model, file, strict=False)
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is not a file of plain tensors, and other pickles can run code. Save its state_dict alone."
@@ -82,9 +86,12 @@ def fitted_weights(
     model: torch.nn.Module, stored: dict[str, torch.Tensor], origin: str, change: Change
 ) -> dict[str, torch.Tensor]:
     """Under the model's names, and at its sizes. Raises `InputError` for any that cannot be resized."""
-    weights = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
+    weights = {plain_name(name): tensor for name, tensor in stored.items()}
     if isinstance(model, open_clip.CustomTextCLIP | open_clip.CoCa):
         weights = open_clip.model.convert_to_custom_text_state_dict(weights)
+    if "visual.pos_embed" in weights and isinstance(trunk := dict(model.named_modules()).get("visual.trunk"), eva.Eva):
+        image = {f"visual.trunk.{name}": each for name, each in eva.checkpoint_filter_fn(weights, trunk).items()}
+        weights = image | {name: each for name, each in weights.items() if not name.startswith("visual.")}  # EVA's own
     resized = resize_weights(model, weights, change)
     refuse_other_shapes(model, resized, origin)
     judge_saved_text(model, weights, change)
@@ -94,8 +101,17 @@ def fitted_weights(
 def read_tensors(path: str) -> dict[str, torch.Tensor]:
     """Under their plain names. Nothing for a file that does not read: `load_weights` says why."""
     with on_disk(path) as local, contextlib.suppress(Exception):
-        return {_WRAPPERS.sub("", name): tensor for name, tensor in _stored_tensors(str(local)).items()}
+        return {plain_name(name): tensor for name, tensor in _stored_tensors(str(local)).items()}
     return {}
+
+
+def load_plain(path: str) -> Json:
+    with _numpy_numbers():
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+
+
+def plain_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 def digest_of(model: torch.nn.Module) -> str:
@@ -104,6 +120,16 @@ def digest_of(model: torch.nn.Module) -> str:
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()
+
+
+def _numpy_numbers() -> contextlib.AbstractContextManager[None]:
+    """The checkpoints of open_clip 2 hold their learning rate as one. Only its bytes are read."""
+
+    def number(dtype: np.dtype[np.float64], data: bytes) -> float:
+        return np.frombuffer(data, dtype).item()
+
+    names = [(number, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    return torch.serialization.safe_globals([*names, np.dtype, np.dtypes.Float64DType])
 
 
 def _refuse_torchscript(local: Path, path: str) -> None:
@@ -126,7 +152,7 @@ def _refuse_other_library(model: torch.nn.Module, local: str, path: str) -> None
             names = file.keys()
     else:
         names = _stored_tensors(local)
-    towers = {_WRAPPERS.sub("", name).partition(".")[0] for name in names}
+    towers = {plain_name(name).partition(".")[0] for name in names}
     own = {name for name, _ in model.named_children()}
     if "vision_model" in towers and "visual" in own:
         cure = f"Pass --model hf:{os.path.dirname(path) or '.'}, the folder with their config.json, and no --pretrained"
@@ -154,19 +180,15 @@ def _fitted(model: torch.nn.Module, local: str, path: str, change: Change, scrat
 def _saved_image_size(path: str) -> list[int] | None:
     """Our checkpoints and open_clip's folders state it."""
     with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
-        if not path.endswith(".safetensors") and "run" in (stored := _load(path)):
+        if not path.endswith(".safetensors") and "run" in (stored := load_plain(path)):
             return list(stored["run"]["model"]["preprocess_cfg"]["size"])
         settings = json.loads(Path(path).with_name("open_clip_config.json").read_bytes())
         return list(open_clip.utils.to_2tuple(settings["model_cfg"]["vision_cfg"]["image_size"]))
     return None
 
 
-def _load(path: str) -> Json:
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-
-
 def _stored_tensors(path: str) -> dict[str, torch.Tensor]:
     if path.endswith(".safetensors"):
         return open_clip.factory.load_state_dict(path)
-    stored = _load(path)
+    stored = load_plain(path)
     return stored.get("state_dict", stored)

@@ -34,6 +34,7 @@ from clipmill.options.values import (
 from clipmill.schedules import ScheduleName
 
 PrecisionName = Literal["amp_bf16", "amp", "fp32", "amp_bfloat16", "bf16", "fp16", "pure_bf16", "pure_fp16"]
+TIMM = "timm/"  # before the name of one of its optimizers
 DEFAULT_BATCH_SIZE = 64
 DEFAULT_TABLE_PROB = 0.5
 DEFAULT_IMAGE_KEY = "jpg;png;jpeg;webp"
@@ -207,7 +208,10 @@ class ScheduleOptions(Options):
 class OptimizerOptions(Options):
     """Optimizer"""
 
-    opt: Literal["adamw", "muon"] = option("adamw", "AdamW, or Muon for the blocks' matrices with AdamW", fixed=True)
+    opt: str = option("adamw", "The optimizer: adamw, nadamw, muon, or one of timm's, such as timm/lamb", fixed=True)
+    opt_kwargs: Parameters = parameters("Further arguments of the optimizer, such as trust_clip=True")
+    opt_fallback_list: Texts = option((), "Glob patterns of parameters that timm's Muon leaves to AdamW", fixed=True)
+    momentum: Amount | None = option(None, "Momentum of one of timm's optimizers (default: 0.9)")
     fast: bool = option(False, "Reach an accuracy sooner, by means that change the result: --opt muon")
     lr: Amount = option(5e-4, "Peak learning rate. For a pretrained model the default is lower")
     beta1: ProperShare = option(0.9, "AdamW's decay rate for the first moment")
@@ -220,6 +224,12 @@ class OptimizerOptions(Options):
     wd: Amount = option(0.2, "Strength of the weight decay")
     wd_exclude: Texts = option((), "Glob patterns of further parameters that get no weight decay")
     grad_clip_norm: PositiveAmount | None = option(None, "Clip the gradient to this norm")
+
+    @field_validator("opt")
+    @classmethod
+    def _with_its_library(cls, name: str) -> str:
+        name = name.lower()
+        return name if name in ("adamw", "nadamw", "muon") else TIMM + name.removeprefix(TIMM)
 
 
 class FineTuningOptions(Options):
@@ -257,6 +267,10 @@ class ExecutionOptions(Options):
     )
     device_memory: PositiveAmount | None = option(None, "Memory of each rank in GiB (default: its device's)")
     fsdp: bool = option(False, "Shard the weights, gradients and optimizer state across the ranks")
+    fsdp_no_reshard_after_forward: bool = option(
+        False, "Under --fsdp, keep the gathered weights for the backward pass: less traffic, more memory"
+    )
+    fsdp_offload_cpu: bool = option(False, "Under --fsdp, keep the shards in host memory, and update them there")
     fast_towers: bool = option(True, "Skip work in the towers that cannot change the result")
     cache_features: bool | None = option(
         None, "Keep the outputs of frozen towers and blocks on disk for later epochs (default: where it pays)"
@@ -309,6 +323,8 @@ class LoggerOptions(Options):
     """Logging"""
 
     log_every_n_steps: PositiveCount = option(100, "Log the metrics every N steps")
+    debug: bool = option(False, "Also log the libraries' versions, every option and every trained parameter")
+    log_local: bool = option(False, "Let the first rank of each further node write out-<rank>.log in the run folder")
     histogram_every_steps: Count = option(0, "Log histograms of the weights and gradients every N steps")
     report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], COMMA_SEPARATED] = option(
         ("tensorboard",), "Loggers to use: tensorboard, wandb, both with a comma, or none"
@@ -381,6 +397,13 @@ class CommonOptions(
     tolerated: ClassVar[Sequence[str]] = ()
     # Common options that the recipe puts to a use of its own, so that they are never noted as having no effect.
     also_reads: ClassVar[Sequence[str]] = ()
+
+    # Flags of the method's original trainer, which `translated` turns into options.
+    foreign_flags: ClassVar[Sequence[str]] = ()
+
+    @classmethod
+    def translated(cls, layer: RawOptions) -> RawOptions:
+        return layer
 
     @classmethod
     def without_effect(cls, config: Self) -> Iterator[NoEffect]:

@@ -140,7 +140,7 @@ def _signature(factory: Callable[..., Any]) -> inspect.Signature:
 
 def _typed(text: Any, annotation: Any) -> Any:
     if annotation in (Any, inspect.Parameter.empty) or isinstance(annotation, str):
-        return _guessed(text)
+        return guessed(text)
     try:
         adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
     except PydanticUserError:  # a dataclass or a model has settings of its own
@@ -148,14 +148,14 @@ def _typed(text: Any, annotation: Any) -> Any:
     try:
         return adapter.validate_python(text)
     except ValidationError:
-        return adapter.validate_python(_guessed(text))
+        return adapter.validate_python(guessed(text))
 
 
-def _guessed(text: Any) -> Any:
+def guessed(text: Any) -> Any:
     if isinstance(text, list):
-        return list(map(_guessed, text))
+        return list(map(guessed, text))
     if isinstance(text, dict):
-        return {key: _guessed(each) for key, each in text.items()}
+        return {key: guessed(each) for key, each in text.items()}
     try:
         return _WORDS[text] if text in _WORDS else ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -1,7 +1,8 @@
 """Flags of open_clip's and DataComp's trainers that are not options here: the needless ones and the missing ones."""
 
 from clipmill.errors import InputError
-from clipmill.options.base import flag_of
+from clipmill.options.base import RawOptions, flag_of
+from clipmill.terminal import log
 
 ALIASES = {
     "logs": "output_dir",
@@ -16,6 +17,7 @@ ALIASES = {
 }
 RECIPE_ALIASES = {"region_clip": "regionclip"}  # values of --method-type
 
+_SYNTHETIC = "python:clipmill.sources.synthetic:SyntheticPairs"
 _TILED = "the loss always covers the global batch, in tiles, with exact gradients"
 _WORKERS = "workers always last for the whole run"
 _BLOCKS = "the towers are compiled block by block, and settle on their shapes"
@@ -43,11 +45,13 @@ NEEDLESS_VALUES = {
     "dataset_type": "the kind of data is recognised",
     "dist_url": "the address comes from torchrun or SLURM",
     "fsdp_checkpoint": "checkpoints are sharded, and epoch_latest.pt has the whole weights",
+    "val_retrieval_chunk_size": "retrieval is always scored exactly, in blocks of bounded memory",
+    "val_retrieval_precision": "retrieval is always scored in float32",
     "remote_sync_protocol": "the address says which service it is",
 }
 # Of these flags, only the listed values are needless.
 _ONLY = {
-    "dataset_type": ("auto", "webdataset", "csv"),
+    "dataset_type": ("auto", "webdataset", "csv", "synthetic"),
     "dist_url": ("env://",),
     "caption_loss_compute_dtype": ("float32",),
 }
@@ -55,18 +59,21 @@ _ONLY = {
 # Features that are missing, by the start of their flags' names.
 _MISSING = {
     "a group of its own for the text pooler": ("text_pooler_own_group",),
-    "its other optimizers and their settings": ("opt_kwargs", "opt_fallback_list", "momentum"),
     "MaMMUT models": ("torchcompile_pass_break",),
-    "open_clip's other validation settings": ("val_",),
-    "FSDP's other settings": ("fsdp_",),
     "audio models": ("audio_", "pretrained_audio"),
     "NaFlex batching": ("naflex_", "use_naflex", "force_naflex", "length_bucketing", "bucket_", "text_pad_multiple"),
     "8-bit linear layers": ("use_bnb_linear",),
-    "logs for each node": ("log_local",),
-    "debug logs": ("debug",),
     "copies of the source tree": ("copy_codebase",),
     "Horovod and TorchScript": ("horovod", "torchscript", "trace"),
 }
+
+
+def with_synthetic_data(layer: RawOptions) -> RawOptions:
+    if layer.get("dataset_type") != "synthetic":
+        return layer
+    if layer.get("train_data"):
+        log.info("note: --train-data has no effect beside --dataset-type synthetic.")
+    return {name: value for name, value in layer.items() if name != "dataset_type"} | {"train_data": _SYNTHETIC}
 
 
 def note_for_needless(name: str, value: object) -> str | None:

@@ -9,6 +9,7 @@ from clipmill.contracts import Json
 from clipmill.data.training_data import TrainingData
 from clipmill.distributed import World
 from clipmill.engine.batch_split import BatchSplit
+from clipmill.engine.library_optimizers import check_optimizer
 from clipmill.engine.precision import compute_dtype, is_emulated
 from clipmill.images.crop import enough_side
 from clipmill.images.decode import is_large_jpeg
@@ -39,6 +40,7 @@ def advise(
     world.on_main(partial(note_options_without_effect, config, recipe.options, run))
     for warning in recipe.warnings(config, architecture) if recipe.warnings else ():
         log.warning(warning)
+    check_optimizer(config, is_sharded=config.fsdp)
     _mention_unused_augmentation(config.aug_cfg)
     _mention_precision(config, world)
     if config.fsdp and split.world_size == 1:

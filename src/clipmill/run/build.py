@@ -17,7 +17,7 @@ from clipmill.engine.fsdp import WholeCopy, shard
 from clipmill.engine.grad_cache import GradCache
 from clipmill.engine.loss_scaler import LossScaler
 from clipmill.engine.muon import with_muon
-from clipmill.engine.optimizers import create_optimizer, decay_groups
+from clipmill.engine.optimizers import create_optimizer, decay_groups, with_fallback
 from clipmill.engine.precision import compute_dtype
 from clipmill.engine.update import Update
 from clipmill.errors import InputError
@@ -26,12 +26,13 @@ from clipmill.models.factory import build_model
 from clipmill.models.resize import Change
 from clipmill.models.weights import digest_of, load_weights
 from clipmill.models.wise_ft import Blender
-from clipmill.options.common import CommonOptions
+from clipmill.options.common import TIMM, CommonOptions
 from clipmill.recipes.recipe import Beginning, Method
 from clipmill.run.cached_features import CachedFeatures
 from clipmill.run.export_model import check_export
 from clipmill.run.plan import RunPlan
 from clipmill.run.resume import build_start, check_pretrained, check_same_preprocessing, check_same_start
+from clipmill.run.takeover import restore_theirs
 from clipmill.storage.urls import place_of
 from clipmill.towers.blocks import repeated_blocks
 from clipmill.towers.tower import ClipModel
@@ -77,11 +78,13 @@ def build_run(plan: RunPlan, world: World) -> BuiltRun:
     summary = _summary(plan, built, weights, world) | method.summary | cached.summary
     groups = _parameter_groups(config, method, weights)
     if is_sharded:
-        groups = shard(method.objective, groups, world)
+        groups = shard(method.objective, groups, world, config)
     update = _build_update(plan, method.objective, weights, create_optimizer(groups, config, world), world)
     state = TrainState(weights, update.optimizer, update.loss_scaler, ema=update.ema)
     if plan.checkpoint:
         plan.checkpoint.restore(state)
+    if plan.start.theirs:
+        restore_theirs(plan.start.theirs, config, state)
     cached.start()
     if method.set_up:
         method.set_up(whole_model({}), world)
@@ -125,6 +128,8 @@ def _parameter_groups(config: CommonOptions, method: Method, weights: Weights) -
         further = decay_groups(method.objective, config.wd)
         further = [group | {"params": [p for p in group["params"] if p in unplaced]} for group in further]
         groups = [*groups, *(group for group in further if group["params"])]
+    if config.opt_fallback_list and config.opt.startswith(TIMM):
+        return with_fallback(groups, weights.model, config.opt_fallback_list)
     return with_muon(groups, repeated_blocks(weights.model)) if config.opt == "muon" else groups
 
 

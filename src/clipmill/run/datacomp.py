@@ -4,6 +4,7 @@ import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
+from clipmill.checkpoint.store import CheckpointStore
 from clipmill.config.scales import in_datacomp_terms
 from clipmill.options.common import CommonOptions
 from clipmill.storage.urls import Place, is_url
@@ -26,7 +27,7 @@ def info_pickle(config: CommonOptions, folder: Place, total_samples: int) -> byt
     data = config.train_data or ""
     info = {
         "scale": Path(config.scale or "").stem,
-        "checkpoint": _as_path(str(folder / "checkpoints" / "epoch_latest.pt")),
+        "checkpoint": _as_path(str(CheckpointStore(folder / "checkpoints").latest)),
         "data_dir": data if "::" in data or data.startswith("pipe:") else _as_path(data),  # a path would mangle those
         "scale_config": in_datacomp_terms(config) | {"train_num_samples": config.total_samples or total_samples},
     }

@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -15,6 +15,7 @@ from clipmill.data.ramp import Ramp
 from clipmill.data.training_data import TrainingData
 from clipmill.distributed import World
 from clipmill.engine.batch_split import BatchSplit
+from clipmill.engine.optimizers import describe_optimizer
 from clipmill.errors import InputError, did_you_mean, listing
 from clipmill.models.factory import is_siglip, read_architecture
 from clipmill.models.from_open_clip import locate_weights
@@ -31,6 +32,7 @@ from clipmill.run.memory_estimate import GIB
 from clipmill.run.resume import Start, adopt_stored_options, check_same_run, open_start, refuse_foreign_folder
 from clipmill.run.run_data import open_split_data, survey_data
 from clipmill.run.run_length import epoch_samples, schedule_of, total_steps
+from clipmill.run.takeover import check_takeover, with_their_lengths
 from clipmill.schedules import Cadence, Schedule
 from clipmill.sources.shard_set import NeedsDownloadError, dry_run
 from clipmill.terminal import log
@@ -59,7 +61,7 @@ class RunPlan:
 
     @property
     def first_step(self) -> int:
-        return self.checkpoint.step if self.checkpoint else 0
+        return self.checkpoint.step if self.checkpoint else self.start.step
 
     @property
     def resumes_own_checkpoint(self) -> bool:
@@ -147,8 +149,10 @@ class RunPlan:
         }
         reading = self.data.describe_order(config)
         shards = f" in {self.data.shard_count:,} shard(s)" if self.data.shard_count else ""
-        optimizer = "Muon and AdamW" if config.opt == "muon" else "AdamW"
-        resumed = f"; {self.first_step:,} done in {self.checkpoint.path}" if self.checkpoint else ""
+        optimizer, settings = describe_optimizer(config)
+        resumed = (
+            f"; {self.first_step:,} done in {saved.path}" if (saved := self.checkpoint or self.start.theirs) else ""
+        )
         is_blended = config.alpha not in (None, 1)
         return {
             "run folder": str(self.folder.path),
@@ -161,8 +165,7 @@ class RunPlan:
             "memory": self.memory.describe() + split.describe_memory_use(),
             "steps": f"{schedule.total_steps:,}, which is {self.passes:.3g} pass(es){resumed}",
             "loss": self.loss,
-            "optimizer": f"{optimizer}, lr {config.lr:g} ({schedule.name}, warm-up {schedule.warmup:,}), "
-            f"betas {config.beta1:g} and {config.beta2:g}, eps {config.eps:g}, decay {config.wd:g}",
+            "optimizer": f"{optimizer}, lr {config.lr:g} ({schedule.name}, warm-up {schedule.warmup:,}), {settings}",
             **({"augmentation": self.ramp.describe()} if self.ramp else {}),
             "evaluation": self.unopened or "; ".join(task.describe() for task in self.evaluations) or "none",
             **({"blend": f"evaluation and export take {config.alpha:g} of the training"} if is_blended else {}),
@@ -183,10 +186,13 @@ def plan_run(
     config = config.model_copy(update={"siglip": is_siglip(architecture) if config.siglip is None else config.siglip})
     loss = recipe.choose_loss(config, architecture)
     start, checkpoint = open_start(config, folder, world)
+    asked_epoch = config.train_num_samples
+    config, kept = with_their_lengths(config, start.theirs, checkpoint, world_size)
+    start = replace(start, kept=kept)
     if checkpoint:
         config = with_stored_order(config, checkpoint.facts.config)
     data, held_out = open_split_data(config, recipe, world)
-    data.start_at(config.seed, checkpoint.step if checkpoint else 0)
+    data.start_at(config.seed, checkpoint.step if checkpoint else start.step)
 
     if config.global_batch_size is None:
         config = config.model_copy(update={"batch_size": config.batch_size or DEFAULT_BATCH_SIZE})
@@ -212,6 +218,8 @@ def plan_run(
         evaluations, unopened = held_out, f"checked only when training starts: {error}"
         best, tasks = None, len(held_out) + len(changed_among(config, _EVALUATED))
     advise(config, recipe, architecture, data, split, tasks, world)
+    if start.theirs:
+        check_takeover(start.theirs, config, schedule, asked_epoch or len(data.source))
     seen = schedule.total_steps * global_size
     survey = world.on_main(lambda: survey_data(config, recipe, data, evaluations, checkpoint, seen))
     plan = RunPlan(

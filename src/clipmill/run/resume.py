@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -12,7 +12,8 @@ import torch
 from clipmill.checkpoint.contents import Checkpoint
 from clipmill.checkpoint.discovery import ALONE, open_named, open_newest
 from clipmill.checkpoint.foreign import foreign_checkpoints
-from clipmill.checkpoint.store import BEST, LATEST
+from clipmill.checkpoint.open_clip_state import OpenClipState
+from clipmill.checkpoint.store import BEST
 from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
 from clipmill.contracts import Json
 from clipmill.data.order_options import with_stored_order
@@ -21,10 +22,11 @@ from clipmill.errors import InputError, listing
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_model
 from clipmill.models.weights import digest_of, weights_file
-from clipmill.options.base import flag_of, names_where
+from clipmill.options.base import flag_of, names_where, resolved
 from clipmill.options.common import CommonOptions, ModelOptions
 from clipmill.run.folder import RunFolder
-from clipmill.storage.urls import place_of
+from clipmill.run.takeover import EPOCH_OF_OPEN_CLIP, newest_of_theirs, open_theirs
+from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log
 
 # With other values of these, the steps to come would not be this run's.
@@ -42,15 +44,23 @@ _JUDGED_BY_RESULT = (
 class Start:
     weights: str | None = None  # bare weights that this launch starts from
     origin: str | None = None  # the file that --resume last started this run from
+    theirs: OpenClipState | None = None  # the rest of the checkpoint, if those weights are in one of open_clip's
+    kept: Json = field(default_factory=dict)  # of open_clip's run, by every later checkpoint
+
+    @property
+    def step(self) -> int:
+        return self.theirs.step if self.theirs else 0
 
 
 def refuse_foreign_folder(config: TrainConfig, folder: RunFolder) -> None:
     """A run may start among another trainer's checkpoints only from one of them, and if it replaces none."""
-    found = [path for store in folder.stores for path in foreign_checkpoints(store)]
-    if not found or any(store.steps() for store in folder.stores):
+    if not (found := _only_foreign_checkpoints(folder)):
         return
     starts_from_one = not {config.resume, config.pretrained}.isdisjoint(map(str, found))
-    if not starts_from_one or any(path.name in (LATEST, BEST) for path in found):
+    would_replace = any(path.name == BEST for path in found)
+    if starts_from_one and not would_replace:
+        return
+    if config.resume != "latest" or not newest_of_theirs(config, found, ALONE):
         raise InputError(
             f"{folder.path} holds checkpoints that clipmill cannot resume, such as another trainer's:"
             f"{listing([path.name for path in found], 3)}\n"
@@ -60,11 +70,17 @@ def refuse_foreign_folder(config: TrainConfig, folder: RunFolder) -> None:
 
 def open_start(config: TrainConfig, folder: RunFolder, world: World) -> tuple[Start, Checkpoint | None]:
     """Every rank calls this. It changes nothing in the folder."""
-    own = open_newest(folder.stores, world)
+    found = world.on_main(lambda: _only_foreign_checkpoints(folder))
+    own = None if found else open_newest(folder.stores, world)
+    if found and config.resume == "latest" and str(config.pretrained) not in map(str, found):
+        theirs = resolved(newest_of_theirs(config, found, world))
+        return Start(str(theirs.path), str(theirs.path), theirs), None
     if config.resume == "latest":
         return Start(origin=own.facts.origin if own else None), own
     path = place_of(config.resume)
-    is_inside = folder.holds(path)
+    is_inside = folder.holds(path) and not (
+        own and own.facts.origin == config.resume and EPOCH_OF_OPEN_CLIP in own.facts.data
+    )
     # The same command again must not throw away what its first launch has done since.
     if own and own.facts.origin == config.resume and not (is_inside and _changed_settings(config, own)):
         log.info(f"this run has already started from {path}, and goes on from its own checkpoint")
@@ -80,6 +96,8 @@ def open_start(config: TrainConfig, folder: RunFolder, world: World) -> tuple[St
         return Start(origin=config.resume), named
     if own:
         raise refusal
+    if not named and (taken := open_theirs(config, path, world)):
+        return Start(config.resume, config.resume, taken), None
     kind = "comes without its optimizer state" if named else "is not a clipmill checkpoint"
     log.info(f"note: {path} {kind}, so only its weights are used, from step 0.")
     if "lr" not in config.model_fields_set:
@@ -168,6 +186,13 @@ def describe_data_change(before: Json, now: Json) -> list[str]:
     if before["weighting"] != now["weighting"]:
         return [f"the data's [size, upsampling factor] were {before['weighting']}, and are now {now['weighting']}"]
     return []
+
+
+def _only_foreign_checkpoints(folder: RunFolder) -> list[Place]:
+    """Nothing once a run of ours has saved there. Those of a mirror come last, since open_clip resumes from there."""
+    if any(store.steps() for store in folder.stores):
+        return []
+    return [path for store in folder.stores for path in foreign_checkpoints(store)]
 
 
 def _description_beside(path: str) -> Json | None:

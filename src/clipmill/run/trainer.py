@@ -26,6 +26,7 @@ from clipmill.hooks.histograms import Histograms
 from clipmill.hooks.loggers import LogMetrics, check_loggers, open_loggers
 from clipmill.hooks.profiler import ProfilerHook
 from clipmill.hooks.stop import StopHook
+from clipmill.hooks.text_logs import log_parameter_groups, more_logs
 from clipmill.hooks.throughput import Throughput
 from clipmill.hooks.train_metrics import MetricsHook
 from clipmill.images.crop import enough_side
@@ -117,6 +118,7 @@ class Trainer(ExitStack):
             self.workspace = self.enter_context(occupy(folder, config.remote_sync_frequency))
 
         self.world.on_main(lock_folder)
+        self.enter_context(more_logs(config, folder.path, self.world))
         self.plan = plan = plan_run(config, recipe, folder, self.world)
         last = plan.schedule.total_steps
         if config.stop_after_step is not None:
@@ -136,6 +138,7 @@ class Trainer(ExitStack):
         self.parts = build_run(self.plan, self.world)
         for line in format_summary(self.parts.summary):
             log.info(line)
+        log_parameter_groups(self.parts.state.optimizer, self.parts.state.weights.parameters())
 
     def fit(self) -> RunResult:
         plan, parts, world, config = self.plan, self.parts, self.world, self.plan.config
@@ -234,7 +237,12 @@ class Trainer(ExitStack):
         return CheckpointHook(
             stores=workspace.stores if workspace else plan.folder.stores,
             facts=RunFacts(
-                options, model, data | best_definition(plan), asdict(plan.split), plan.start.origin, parts.start_digest
+                options,
+                model,
+                data | best_definition(plan) | plan.start.kept,
+                asdict(plan.split),
+                plan.start.origin,
+                parts.start_digest,
             ),
             options=config,
             is_sharded=config.fsdp,

@@ -124,7 +124,8 @@ def occupy(folder: RunFolder, seconds_between_copies: float) -> Iterator[Workspa
         workspace.fetch_files()
         if workspace.remote:
             held.enter_context(_copying_regularly(workspace, seconds_between_copies))
-        held.enter_context(_logging_to(path / "out.log"))
+        is_open_clips = (path / "params.txt").is_file()  # and so is out.log
+        held.enter_context(_logging_to(path / ("clipmill.log" if is_open_clips else "out.log")))
         yield workspace
 
 

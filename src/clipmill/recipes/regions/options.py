@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import ClassVar, Literal, Self
 
 from clipmill.errors import InputError
-from clipmill.options.base import Defaults, option, refuse_changed, require_together
+from clipmill.options.base import Defaults, RawOptions, option, refuse_changed, require_together
 from clipmill.options.common import CAPTION_TABLE_OPTIONS, CommonOptions
 from clipmill.options.values import Amount, Count, FilePath, PositiveAmount, PositiveCount, ProperShare, Texts
+from clipmill.recipes.regions.clipself_flags import FLAGS, from_clipself_flags
 from clipmill.recipes.shared.options import TeacherOptions
 
 DEFAULT_CANVAS = 512
@@ -44,6 +45,9 @@ class RegionOptions(TeacherOptions, CommonOptions):
     crop_scale: float | None = option(
         None, "Size of the teacher's crop relative to the region (default: 1, or 1.5 for proposals)", gt=0, le=10
     )
+    train_blocks: PositiveCount | None = option(
+        None, "Train only the image tower's last N blocks (default: all blocks)"
+    )
     class_names: FilePath | None = option(None, "File with `name,thing` or `name,stuff` lines (default: the data's)")
     class_template: Texts = option((), "Prompts for the class names (default: --template)")
     class_embeddings: FilePath | None = option(None, "A .npy file with a row for each class, in place of prompts")
@@ -65,6 +69,11 @@ class RegionOptions(TeacherOptions, CommonOptions):
 
     unused: ClassVar[Sequence[str]] = ()
     also_reads = ("template",)
+    foreign_flags = FLAGS
+
+    @classmethod
+    def translated(cls, layer: RawOptions) -> RawOptions:
+        return from_clipself_flags(layer)
 
     @classmethod
     def own_options(cls) -> list[str]:
@@ -132,6 +141,8 @@ def _check_combination(config: RegionOptions) -> None:
         raise InputError(
             "--teacher-view dense does not apply to --recipe clipself, whose teacher sees crops. Remove it."
         )
+    if config.train_blocks and (config.lock_image or config.unfreeze_blocks is not None):
+        raise InputError("Give only one of --train-blocks, --lock-image and --unfreeze-blocks.")
     if config.regions == "proposals" and config.max_split:
         raise InputError("--max-split has no effect with --regions proposals. Remove it.")
     if config.teacher_view == "dense" and config.crop_scale:

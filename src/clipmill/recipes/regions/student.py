@@ -39,7 +39,8 @@ class Student(nn.Module):
         self.side = self.tower.whole_cells(resolved(config.det_image_size))
         # As published, only the blocks train, unless the options say which parts do.
         is_told = config.lock_image or config.unfreeze_blocks is not None
-        free = set((model.visual if is_told else nn.ModuleList(self.tower.blocks())).parameters())
+        blocks = nn.ModuleList(self.tower.blocks()[-(config.train_blocks or 0) :])
+        free = set((model.visual if is_told else blocks).parameters())
         frozen: list[nn.Module | Tensor] = [
             *(parameter for parameter in model.parameters() if parameter not in free),
             *self.tower.unused(),
