@@ -27,7 +27,7 @@ from clipmill.shards.writer import Sample, write_shards
 from tools.bench.end_to_end import with_peer_packages
 
 # The reference run's, whose warm-up is 50 of its 234 steps.
-_SETTINGS = ["--precision=fp32", "--lr=1e-3", "--wd=0.2", "--beta2=0.98", "--eps=1e-6", "--device=cpu", "--workers=0"]
+SETTINGS = ["--precision=fp32", "--lr=1e-3", "--wd=0.2", "--beta2=0.98", "--eps=1e-6", "--device=cpu", "--workers=0"]
 _WARM_UP_SHARE = 50 / 234
 _CELL = 24
 
@@ -75,20 +75,24 @@ def measure(task: Task, steps: int, seed: int, flags: list[str], peer_packages: 
     model, shards = f"local-dir:{task.model}", len(list(task.train.glob("*.tar")))
     words = [f"--model={model}", f"--train-data={task.train}/{{00000..{shards - 1:05}}}.tar", f"--seed={seed}"]
     words += [f"--batch-size={task.batch_size}", f"--train-num-samples={steps * task.batch_size}", "--epochs=1"]
-    words += [f"--warmup={round(_WARM_UP_SHARE * steps)}", *_SETTINGS, *flags]
+    words += [f"--warmup={round(_WARM_UP_SHARE * steps)}", *SETTINGS, *flags]
     program, last = (["open_clip_train.main"], "1") if peer_packages else (["clipmill", "train"], "latest")
     environment = with_peer_packages(peer_packages or "") | {"OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as logs, redirect_stdout(io.StringIO()) as printed:
-        before = _seconds_of_children()
+    with tempfile.TemporaryDirectory() as logs:
+        before = seconds_of_children()
         command = [sys.executable, "-m", *program, *words, f"--logs={logs}", "--name=run"]
         if (ended := subprocess.run(command, env=environment, capture_output=True, text=True, check=False)).returncode:
             sys.exit(ended.stderr)
-        seconds, weights = _seconds_of_children() - before, f"{logs}/run/checkpoints/epoch_{last}.pt"
+        return seconds_of_children() - before, score_of(task, model, f"{logs}/run/checkpoints/epoch_{last}.pt")
+
+
+def score_of(task: Task, model: str, weights: str) -> float:
+    with redirect_stdout(io.StringIO()) as printed:
         clipmill.cli.main(["eval", model, f"--pretrained={weights}", f"--data={task.test}", "--json", "--workers=0"])
-    return seconds, json.loads(printed.getvalue())["metrics"][task.metric]
+    return json.loads(printed.getvalue())["metrics"][task.metric]
 
 
-def _seconds_of_children() -> float:
+def seconds_of_children() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 

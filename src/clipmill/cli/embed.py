@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ema", action="store_true", help="Use the moving average of the weights that --ema-decay kept")
     add_allow_import(parser)
     add_flag(parser, "precision", "Precision of the towers (default: fp32)")
-    add_flags(parser, *(name for name in EMBED_OPTIONS if name != "precision"))
+    add_flag(parser, "views", "Also embed this many training views of each sample, for `train --teacher-embeddings`")
+    add_flags(parser, *(name for name in EMBED_OPTIONS if name not in ("precision", "views")))
 
 
 def check(arguments: argparse.Namespace) -> None:

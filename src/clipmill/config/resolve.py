@@ -48,10 +48,10 @@ def resolve(config: TrainConfig, recipe_options: type[Options] | None = None) ->
 
 
 def with_absolute_paths(config: TrainConfig) -> TrainConfig:
-    paths = {}
+    paths: dict[str, object] = {}
     for name, field in TrainConfig.model_fields.items():
-        if (marker := absolute_marker(field)) and isinstance(value := getattr(config, name), str) and value:
-            paths[name] = marker.convert(value)
+        if (marker := absolute_marker(field)) and (value := getattr(config, name)):
+            paths[name] = tuple(map(marker.convert, value)) if isinstance(value, tuple) else marker.convert(value)
     if config.scale and config.scale not in available_scales():
         paths["scale"] = absolute(config.scale)
     if config.resume != "latest":

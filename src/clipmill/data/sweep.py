@@ -4,7 +4,7 @@ import itertools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -50,6 +50,10 @@ class Columns(ABC, Generic[Sample]):
     @abstractmethod
     def compute(self, batch: Batch, rows: Sequence[Json]) -> dict[str, pyarrow.Array]:
         """The other columns."""
+
+    def writing(self, part: int) -> AbstractContextManager[None]:
+        """Around the calls of `compute` for one part, for a further file. It ends before the part's own appears."""
+        return nullcontext()
 
 
 @dataclass(frozen=True)
@@ -102,12 +106,13 @@ def sweep(
 
     def rows_of(part: int) -> Iterator[pyarrow.RecordBatch]:
         damaged: list[Damage] = []
-        for numbers, each in zip(batches_of(part), loaded, strict=False):
-            damaged += each.damaged
-            if each.notes:
-                plain = {name: [row[name] for row in each.notes] for name in each.notes[0]}
-                yield pyarrow.RecordBatch.from_pydict(plain | columns.compute(each.batch, each.notes), schema)
-            advance(len(numbers))
+        with columns.writing(part):
+            for numbers, each in zip(batches_of(part), loaded, strict=False):
+                damaged += each.damaged
+                if each.notes:
+                    plain = {name: [row[name] for row in each.notes] for name in each.notes[0]}
+                    yield pyarrow.RecordBatch.from_pydict(plain | columns.compute(each.batch, each.notes), schema)
+                advance(len(numbers))
         damage.add(part, damaged)
 
     label = store.info.kind if world.size == 1 else f"{store.info.kind} on rank 0 of {world.size}"

@@ -36,6 +36,7 @@ class TrainingData:
     remote_pools: Sequence[Pool] = ()  # which are read by position over a network
     streams: Sequence[Stream | LaneSource] = ()  # the parts whose shards are read whole
     in_lanes: Mapping[int, LaneSource] = field(default_factory=dict)  # by the number of the part
+    joined: Mapping[str, str] = field(default_factory=dict)  # by flag, the identity of what else goes into the batches
 
     @property
     def is_remote(self) -> bool:
@@ -96,6 +97,7 @@ class TrainingData:
             "samples": len(self.source),
             "shards": self.shard_count,
             "weighting": self.factors and [list(pair) for pair in zip(self.sizes, self.factors, strict=True)],
+            **({"joined": dict(self.joined)} if self.joined else {}),
         }
 
 

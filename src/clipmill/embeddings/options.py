@@ -7,7 +7,8 @@ from typing import Literal
 from clipmill.config.layers import merge_layers, refuse_unknown
 from clipmill.config.resolve import with_absolute_paths
 from clipmill.config.train_config import TrainConfig
-from clipmill.options.base import RawOptions
+from clipmill.errors import InputError
+from clipmill.options.base import RawOptions, refuse_changed
 from clipmill.options.common import CAPTION_TABLE_OPTIONS, READING_OPTIONS, LoaderOptions, ModelOptions
 
 LayoutName = Literal["datacomp", "clip-retrieval"]
@@ -19,10 +20,12 @@ SOURCE_OPTIONS = tuple(
     )
 )
 _NOT_FOR_INFERENCE = ("model", "pretrained_image", "force_patch_dropout")
+_OF_VIEWS = ("aug_cfg", "blur_field", "json_text_key_probs")
 EMBED_OPTIONS = (
     *(name for name in ModelOptions.model_fields if name not in _NOT_FOR_INFERENCE),
     *SOURCE_OPTIONS,
     *CAPTION_TABLE_OPTIONS,
+    *("views", *_OF_VIEWS),
     *("batch_size", "device", "precision", "fast_towers", "deterministic", "cache_dir"),
 )
 
@@ -33,4 +36,9 @@ def store_config(
     """Checks the options, and reads no data. The precision is float32 unless it is given."""
     refuse_unknown(options, allowed, {})
     named = {"model": os.fspath(model), "train_data": os.fspath(data)}
-    return with_absolute_paths(merge_layers(("", {"precision": "fp32"}), ("", {**options, **named})))
+    config = with_absolute_paths(merge_layers(("", {"precision": "fp32"}), ("", {**options, **named})))
+    if not config.views:
+        refuse_changed(config, _OF_VIEWS, "has no effect without --views. Add that, or remove it.")
+    if config.aug_cfg.use_timm and config.aug_cfg.re_prob:
+        raise InputError("--aug-cfg re_prob depends on the resolution, and so cannot be stored. Remove it.")
+    return config

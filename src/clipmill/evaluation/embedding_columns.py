@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -78,9 +79,7 @@ class EmbeddingColumns(Columns[Pair]):
         with autocast(batch["images"].device, self.compute_dtype):
             encoded = self.towers.encode_images(batch["images"])
             encoded_texts = self.towers.encode_text(batch) if has_caption.any() else encoded[:0]
-        images, texts = encoded.cpu().numpy(), encoded_texts.cpu().numpy()
-        if not (np.isfinite(images).all() and np.isfinite(texts).all()):
-            raise ClipmillError("The model's embeddings are not finite. Check its weights, or pass --precision fp32.")
+        images, texts = finite(encoded), finite(encoded_texts)
         scores = np.zeros(len(rows), np.float32)
         scores[has_caption] = (images[has_caption] * texts).sum(axis=1)
         return {
@@ -88,6 +87,12 @@ class EmbeddingColumns(Columns[Pair]):
             "image_embedding": as_lists(images.astype(self.store_dtype), [True] * len(rows)),
             "text_embedding": as_lists(texts.astype(self.store_dtype), has_caption.tolist()),
         }
+
+
+def finite(embeddings: Tensor) -> NDArray[np.float32]:
+    if not np.isfinite(on_host := embeddings.cpu().numpy()).all():
+        raise ClipmillError("The model's embeddings are not finite. Check its weights, or pass --precision fp32.")
+    return on_host
 
 
 def first_caption(captions: Captions, record: Record) -> str | None:

@@ -127,4 +127,5 @@ ONE_OR_MORE = BeforeValidator(as_sequence)
 COMMA_SEPARATED = BeforeValidator(_comma_separated)
 KEY_VALUE_PAIRS = BeforeValidator(_key_value_pairs)
 Texts = Annotated[tuple[str, ...], ONE_OR_MORE]
+FilePaths = Annotated[tuple[Location, ...], ONE_OR_MORE, Absolute(paths.absolute)]
 PositiveAmounts = Annotated[tuple[PositiveAmount, ...], ONE_OR_MORE]

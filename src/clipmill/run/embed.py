@@ -6,20 +6,24 @@ from collections.abc import Sequence
 from typing import get_args
 
 from clipmill.config.train_config import TrainConfig
+from clipmill.data.augment import Augment
 from clipmill.data.sweep import StoreResult, held_store, open_store_source, sweep
 from clipmill.distributed import World, join_world
 from clipmill.embeddings.layouts import Layout
 from clipmill.embeddings.options import EMBED_OPTIONS, LayoutName, StoreDtype, store_config
 from clipmill.embeddings.store import StoredModel, StoreInfo
+from clipmill.embeddings.views import StoredViews
 from clipmill.embeddings.writer import usual_part_size
 from clipmill.engine.precision import compute_dtype, cuda_kernels
 from clipmill.errors import InputError
 from clipmill.evaluation.embedding_columns import EmbeddingColumns, first_caption
+from clipmill.evaluation.view_columns import ViewColumns
 from clipmill.options.base import changed_among, flag_of
 from clipmill.options.common import CAPTION_OPTIONS, DEFAULT_BATCH_SIZE
 from clipmill.options.paths import absolute
 from clipmill.run.load import OpenedModel, open_model
 from clipmill.sources.captions import Captions
+from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Source, share_of
 from clipmill.sources.uids import stored_members
 from clipmill.storage.urls import place_of
@@ -68,7 +72,15 @@ def embed(
         towers = Towers(built.model.to(world.device).eval(), built.preprocess, built.tokenizer, fast=config.fast_towers)
         columns = EmbeddingColumns.of(built, towers, config, dtype, store_dtype)
         with held_store(folder, info, world, overwrite=overwrite) as store:
-            result = sweep(store, source, columns, world, config.batch_size or DEFAULT_BATCH_SIZE, config)
+            batch_size = config.batch_size or DEFAULT_BATCH_SIZE
+            if config.views:
+                views, augment = StoredViews(store), Augment(config.aug_cfg, built.preprocess)
+                world.on_main(views.begin)
+                with_views = ViewColumns(columns, views, augment, PairReader.from_options(config))
+                result = sweep(store, source, with_views, world, batch_size, config)
+                world.on_main(views.finish)
+            else:
+                result = sweep(store, source, columns, world, batch_size, config)
             if layout:
                 _copy_to(Layout(store, layout, arch), world)
     log.info(f"{folder} has the embeddings of {result.samples:,} samples.")
@@ -92,6 +104,8 @@ def _check_captions(source: Source, config: TrainConfig) -> None:
     found = f" The first has: {', '.join(keys)}." if keys else ""
     if given := changed_among(config, CAPTION_OPTIONS):
         raise InputError(f"None of the first {len(records)} samples has a caption under {flag_of(given[0])}.{found}")
+    if config.views:
+        raise InputError(f"--views needs captions, and none of the first {len(records)} samples has one.{found}")
     log.info(f"note: the first {len(records)} samples have no caption, and so get no score or text embedding.{found}")
 
 

@@ -185,7 +185,8 @@ def describe_data_change(before: Json, now: Json) -> list[str]:
         return [f"the data was {then}, and is now {'as many with other content or order' if then == today else today}"]
     if before["weighting"] != now["weighting"]:
         return [f"the data's [size, upsampling factor] were {before['weighting']}, and are now {now['weighting']}"]
-    return []
+    earlier, later = before.get("joined", {}), now.get("joined", {})
+    return [f"{flag} had other contents" for flag in earlier | later if earlier.get(flag) != later.get(flag)]
 
 
 def _only_foreign_checkpoints(folder: RunFolder) -> list[Place]:

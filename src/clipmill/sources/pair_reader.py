@@ -28,8 +28,11 @@ class PairReader:
     def __call__(self, record: Record, seed: int) -> tuple[Pixels, str]:
         """Raises `DamagedSampleError`, also where faces should be blurred and their boxes are unknown."""
         caption = self.captions.choose(record, seed)
+        return self.pixels_of(record), caption
+
+    def pixels_of(self, record: Record) -> Pixels:
         pixels = decode_image(record.image, self.max_pixels, self.enough_side)
         if self.blur_field:
             boxes = parse_boxes(json_fields(record.members).get(self.blur_field), self.blur_field)
             pixels = blur_boxes(pixels, in_either_frame(boxes, record.image)) if len(boxes) else pixels
-        return pixels, caption
+        return pixels

@@ -89,7 +89,7 @@ class Coca(Objective):
 
 
 def check_coca_options(config: ContrastiveOptions) -> None:
-    for name in ("siglip", "distill_model"):
+    for name in ("siglip", "distill_model", "teacher_embeddings"):
         if getattr(config, name):
             raise InputError(f"{flag_of(name)} does not apply to {config.model}, which trains with CoCa's losses.")
 

@@ -7,7 +7,8 @@ from clipmill.errors import InputError
 from clipmill.options.base import Defaults, NoEffect, Options, option, refuse_changed, require_together
 from clipmill.options.common import CommonOptions
 from clipmill.options.groups import GroupOptions
-from clipmill.options.values import ONE_OR_MORE, Amount, PositiveAmounts
+from clipmill.options.paths import absolute
+from clipmill.options.values import ONE_OR_MORE, Amount, FilePaths, PositiveAmounts
 from clipmill.recipes.shared.options import TeacherOptions, TokenLossOptions
 
 
@@ -19,6 +20,9 @@ class CocaOptions(TokenLossOptions):
 
 
 class DistillationOptions(Options):
+    teacher_embeddings: FilePaths | None = option(
+        None, "Distil from these stores, which `embed --views K` wrote, with no teacher in memory"
+    )
     distill_loss_weights: Annotated[tuple[Amount, ...], ONE_OR_MORE] = option(
         (1.0, 1.0), "Weights of the contrastive and the distillation loss (default: 1 1)"
     )
@@ -34,7 +38,7 @@ class ContrastiveOptions(GroupOptions, CocaOptions, DistillationOptions, Teacher
     def recipe_defaults(cls, config: Self) -> Defaults:
         require_together(config, {"distill_pretrained": "distill_model"})
         _check_distillation(config)
-        return {}
+        return _views_of_stores(config) if config.teacher_embeddings else {}
 
     @classmethod
     def without_effect(cls, config: Self) -> Iterator[NoEffect]:
@@ -43,12 +47,25 @@ class ContrastiveOptions(GroupOptions, CocaOptions, DistillationOptions, Teacher
 
 
 def _check_distillation(config: ContrastiveOptions) -> None:
-    if not config.distill_model:
-        refuse_changed(config, DistillationOptions.model_fields, "needs a teacher. Add --distill-model, or remove it.")
+    if config.distill_model and config.teacher_embeddings:
+        raise InputError("Give --distill-model or --teacher-embeddings, not both. `clipmill embed` stores any teacher.")
+    teachers = 1 if config.distill_model else len(config.teacher_embeddings or ())
+    if not teachers:
+        cure = "Add --distill-model or --teacher-embeddings, or remove it"
+        refuse_changed(config, ("distill_loss_weights", "distill_logit_scale"), f"needs a teacher. {cure}.")
     if len(config.distill_loss_weights) != 2 or not any(config.distill_loss_weights):
         raise InputError(
             "--distill-loss-weights takes two numbers that are not both 0: the weight of the contrastive loss, "
             "and that of the distillation loss."
         )
-    if config.distill_model and len(config.distill_logit_scale or ()) > 1:
-        raise InputError("--distill-model names one teacher, so give --distill-logit-scale one number.")
+    if config.distill_logit_scale and len(config.distill_logit_scale) not in (1, teachers):
+        raise InputError(f"Give --distill-logit-scale one number, or one for each of the {teachers} teacher(s).")
+
+
+def _views_of_stores(config: ContrastiveOptions) -> Defaults:
+    from clipmill.embeddings.views import StoredViews  # pyarrow would slow down --help
+
+    reason = "changes the crops, which must be those that --teacher-embeddings has. Remove it."
+    refuse_changed(config, ("aug_ramp_start", "aug_ramp_epochs", "scaled_decoding"), reason)
+    stores = [StoredViews.described_in(absolute(folder)) for folder in config.teacher_embeddings or ()]
+    return {"views": min(each.count for each in stores), "aug_cfg": stores[0].augmentation}

@@ -1,12 +1,13 @@
 """Image-text contrastive training, with CLIP's loss or SigLIP's."""
 
 import math
+from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 
 from clipmill.contracts import Batch, FeaturePart, Json, Objective, Outputs
 from clipmill.data.pair_transform import describe_pair
-from clipmill.data.training_data import open_training_data
+from clipmill.data.training_data import TrainingData, open_training_data
 from clipmill.evaluation.task_factory import hold_out_pairs, open_tasks
 from clipmill.losses.clip import clip_loss
 from clipmill.losses.siglip import siglip_loss
@@ -20,9 +21,16 @@ from clipmill.recipes.contrastive.distillation import with_live_teacher
 from clipmill.recipes.contrastive.grouped_pairs import survey_pairs, with_groups
 from clipmill.recipes.contrastive.options import CocaOptions, ContrastiveOptions
 from clipmill.recipes.contrastive.poor_choices import poor_choices
+from clipmill.recipes.contrastive.stored_teachers import (
+    check_some_samples,
+    stores_of,
+    with_checked_stores,
+    with_stored_teachers,
+)
 from clipmill.recipes.recipe import Method, Recipe
 from clipmill.recipes.shared.adapt import adapt, pair_transform
 from clipmill.recipes.shared.teacher import teacher_footprint, teacher_options
+from clipmill.sources.records import Record, Team
 from clipmill.towers.dual_encoder import Towers
 
 
@@ -77,12 +85,25 @@ def _choose_loss(config: ContrastiveOptions, architecture: Json) -> str:
     return "siglip" if config.siglip else "clip"
 
 
+def _open_data(config: ContrastiveOptions, team: Team) -> TrainingData:
+    data = open_training_data(config, team)
+    return with_checked_stores(data, config, team) if config.teacher_embeddings else data
+
+
+def _survey(config: ContrastiveOptions, read_some: Callable[[], Iterator[Record]]) -> dict[str, str]:
+    if config.teacher_embeddings:
+        check_some_samples(config, read_some())
+    return survey_pairs(config, read_some)
+
+
 def _build(config: ContrastiveOptions, built: BuiltModel) -> Method:
     method = _method(config, built)
     if is_generative(built.architecture):
         method = with_caption_loss(method, built, config)
     if config.distill_model:
         method = with_live_teacher(method, config)
+    if config.teacher_embeddings:
+        method = with_stored_teachers(method, config)
     return with_groups(method, config)
 
 
@@ -101,20 +122,22 @@ def _siglip_chance_loss(batch_size: int) -> float:
 
 
 def _footprint(config: ContrastiveOptions, model: Footprint) -> Footprint:
-    teacher = teacher_footprint(config, config.cache_dir)
-    return model._replace(teacher=teacher, is_separable=bool(config.siglip) and not teacher)
+    teacher, stores = teacher_footprint(config, config.cache_dir), stores_of(config)
+    width = model.embedding_width + sum(each.width for each in stores)
+    is_separable = bool(config.siglip) and not teacher and not stores
+    return model._replace(teacher=teacher, embedding_width=width, is_separable=is_separable)
 
 
 RECIPE: Recipe[ContrastiveOptions] = Recipe(
     _choose_loss,
-    open_training_data,
+    _open_data,
     open_tasks,
     _build,
     describe_pair,
     illustrate=best_matches,
     options=ContrastiveOptions,
     footprint=_footprint,
-    survey=survey_pairs,
+    survey=_survey,
     hold_out=hold_out_pairs,
     warnings=poor_choices,
 )
