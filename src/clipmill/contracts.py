@@ -186,10 +186,11 @@ class StepReport:
     damaged: list[Damage] = field(default_factory=list)
     stop_reason: str | None = None  # a hook sets this, on all ranks, to end the launch
     error: ClipmillError | None = None  # likewise; it is raised once the other hooks have saved the work
+    ends_phase: bool = False  # the next step, if any, has another model and other hooks
 
     @property
     def ends_launch(self) -> bool:
-        return self.is_final or self.stop_reason is not None or self.error is not None
+        return self.is_final or self.ends_phase or self.stop_reason is not None or self.error is not None
 
     @cached_property
     def values(self) -> dict[str, float]:

@@ -16,12 +16,28 @@ class Schedule:
     cooldown_steps: int = 0
     cooldown_end: float = 0.0
     cooldown_power: float = 1.0
+    # A phase's own schedule covers only some of the run's steps.
+    first_step: int = 0
+    last_step: int | None = None
+    # A new warmup scales the rate over so many steps, from the one at which the schedule changed.
+    rewarmup: int = 0
+    rewarmup_step: int | None = None
+
+    @property
+    def length(self) -> int:
+        return (self.last_step or self.total_steps) - self.first_step
 
     def __call__(self, step: int) -> float:
+        rate = self._rate(step - self.first_step)
+        if self.rewarmup_step is not None and 0 <= step - self.rewarmup_step < self.rewarmup:
+            return rate * (step - self.rewarmup_step + 1) / self.rewarmup
+        return rate
+
+    def _rate(self, step: int) -> float:
         if step < self.warmup:
             return self.peak * (step + 1) / self.warmup
-        progress = (step - self.warmup) / max(1, self.total_steps - self.warmup)
-        steps_left = self.total_steps - step
+        progress = (step - self.warmup) / max(1, self.length - self.warmup)
+        steps_left = self.length - step
         match self.name:
             case "cosine":
                 return self.peak * 0.5 * (1 + math.cos(math.pi * progress))
@@ -42,7 +58,8 @@ class Cadence:
 
     samples: int  # 0 for never
     batch_size: int
+    offset: int = 0  # the samples to add to `step * batch_size`, after batches of other sizes
 
     def is_due(self, step: int) -> bool:
         """Whether this is the last step that ends within a period."""
-        return self.samples > 0 and -step * self.batch_size % self.samples < self.batch_size
+        return self.samples > 0 and -(step * self.batch_size + self.offset) % self.samples < self.batch_size

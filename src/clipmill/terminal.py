@@ -55,6 +55,22 @@ def muted(logger: logging.Logger) -> Iterator[None]:
         logger.disabled = was_disabled
 
 
+@contextmanager
+def without_repeats(logger: logging.Logger) -> Iterator[None]:
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(said)
+        said.add(record.getMessage())
+        return len(said) > count
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
+
+
 def show_logs() -> None:
     """Send the first process's log to standard error, unless the caller has given it a handler."""
     if log.level == logging.NOTSET:

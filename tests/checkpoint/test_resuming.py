@@ -158,8 +158,8 @@ def test_bare_weights_start_a_fine_tune(runs, tmp_path):
 
 def test_a_newer_format_is_refused(runs, tmp_path):
     runs.train(max_steps=1)
-    torch.save(runs.latest() | {"clipmill_format": 2}, tmp_path / "future.pt")
-    with pytest.raises(InputError, match="format 2, from a newer clipmill"):
+    torch.save(runs.latest() | {"clipmill_format": 3}, tmp_path / "future.pt")
+    with pytest.raises(InputError, match="format 3, from a newer clipmill"):
         runs.train("other", resume=tmp_path / "future.pt")
 
 

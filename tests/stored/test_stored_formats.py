@@ -11,6 +11,7 @@ import clipmill
 from clipmill.cli import main
 from clipmill.config.resolve import resolve
 from clipmill.data.samplers import ShuffleSampler
+from clipmill.report.history import read_history
 from clipmill.shards.index import build_index, read_index
 from clipmill.shards.manifest import read_manifest
 from clipmill.storage.journal import Journal
@@ -89,3 +90,14 @@ def test_a_stored_captioner_and_its_export_load_and_resume(runs, tmp_path):
     options = {"model": f"local-dir:{root}/model", "train_data": root.parent / "shards/a", "resume": root / "step_2.pt"}
     runs.train(**options, recipe="caption", global_batch_size=4, max_steps=4, lr=1e-2, warmup=1)
     assert list(runs.series().values()) == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_stored_run_with_a_parent_and_phases_resumes(tmp_path):
+    """It continues the stored run of version 1, and was stopped in its second phase."""
+    root = shutil.copytree(VERSION_1, tmp_path / "copy", symlinks=True)
+    run = shutil.copytree(VERSION_1.with_name("version-2") / "continued", root / "continued")
+    assert read_history(run, "continued").series["loss"].steps == [1, 2, 3, 4, 5]
+    moved = ["--model", f"local-dir:{root}/model", "--train-data", f"{root}/shards/a::{root}/shards/b"]
+    assert main(["train", "--config", f"{run}/config.yaml", "--output-dir", str(root), *moved]) == 0
+    losses = [line["loss"] for line in Journal(run / "metrics.jsonl").entries()]
+    assert losses == pytest.approx(json.loads((run / "expected.json").read_text())["losses"], rel=1e-4)

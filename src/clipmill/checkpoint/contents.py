@@ -4,21 +4,32 @@ from dataclasses import asdict, dataclass
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from clipmill.checkpoint.download import LocalCopy
 from clipmill.checkpoint.sharded import Moments, read_moments
+from clipmill.config.course import Course
 from clipmill.contracts import RECIPE_PREFIX, Json, MovingAverage, TrainState
 from clipmill.distributed import World
 from clipmill.errors import InputError, listing
+from clipmill.models.resize import (
+    Change,
+    judge_saved_text,
+    position_tables,
+    refuse_other_shapes,
+    resize_moments,
+    resize_weights,
+)
 from clipmill.options.base import RawOptions
 from clipmill.storage.urls import Place
 from clipmill.terminal import log
 from clipmill.towers.lora import merge_adapters, stock_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_WITHOUT_A_COURSE = 1  # the version of a checkpoint that earlier releases can resume
 EMA_WEIGHTS = "state_dict_ema"
+_BIAS = "logit_bias"
 _UNMERGED = "_unmerged"  # after the key of some weights: their adapters, and what those adapt
 _OF_RECIPE = "_recipe"  # likewise: the weights that the recipe has beside the model
 
@@ -33,6 +44,7 @@ class RunFacts:
     batch: Json  # the split among ranks and micro-batches
     origin: str | None  # the file that --resume last started this run from
     start_digest: str | None = None  # of the weights before step 1
+    course: Json | None = None  # of a run that has changed on the way
 
 
 @dataclass(frozen=True)
@@ -54,34 +66,45 @@ class Checkpoint:
     def facts(self) -> RunFacts:
         return RunFacts(**self.contents["run"])
 
-    def restore(self, state: TrainState) -> None:
-        """Into any layout, whichever one it was saved from."""
-        parameters = state.weights.parameters(remove_duplicate=False)
-        weights = self._as_trained("state_dict")
+    def restore(self, state: TrainState, change: Change | None = None) -> None:
+        """Into any layout, whichever one it was saved from.
+
+        After a `change`, the model may have other sizes, and may have gained or lost a logit bias.
+        """
+        model, parameters = state.weights.model, state.weights.parameters(remove_duplicate=False)
+        weights = self._fitted("state_dict", model, change)
         shards = {name for name in weights if isinstance(parameters.get(name), DTensor)}
-        state.weights.model.load_state_dict(weights | {n: _placed_like(parameters[n], weights[n]) for n in shards})
-        self._restore_recipe_weights(state.weights.of_recipe())
+        model.load_state_dict(weights | {n: _placed_like(parameters[n], weights[n]) for n in shards})
+        self._restore_recipe_weights(state.weights.of_recipe(), may_drop=change is not None)
         state.loss_scaler.load_state_dict(self.contents["guard"])
         state.step, state.damaged_samples = self.step, self.contents["damaged_samples"]
         if state.ema:
-            self._restore_ema(state.ema)
+            self._restore_ema(state.ema, model, change)
         # Moments are stored by name and the groups come from the options, so either may be rearranged.
+        saved = self._as_trained("state_dict")
         if "optimizer_state" in self.contents:
-            restore_moments(state, self.contents["optimizer_state"])
-        else:
-            restore_moments(state, read_moments(self.local.path, parameters))
+            moments = self.contents["optimizer_state"]
+        else:  # each rank reads its own part, but the whole of a table that may be resized
+            whole = saved.keys() & position_tables(model) if change else ()
+            moments = read_moments(self.local.path, parameters | {name: saved[name] for name in whole})
+        if change:
+            judge_saved_text(model, saved, change)
+            moments = resize_moments(model, moments, saved, change)
+        restore_moments(state, moments)
 
     def recipe_weights(self, key: str = "state_dict") -> dict[str, Tensor]:
         """What the recipe trained beside the model, under the names that its objective gives them."""
         return self.contents.get(key + _OF_RECIPE, {})
 
     @torch.no_grad()
-    def _restore_recipe_weights(self, live: dict[str, Tensor]) -> None:
+    def _restore_recipe_weights(self, live: dict[str, Tensor], *, may_drop: bool) -> None:
         """Any that the checkpoint lacks keep their initial values."""
         if new := [name for name in live if name.removeprefix(RECIPE_PREFIX) not in self.recipe_weights()]:
             log.warning(f"{self.path} lacks these weights of the recipe, which start anew:{listing(new)}")
         for name, stored in self.recipe_weights().items():
             tensor = live.get(RECIPE_PREFIX + name)
+            if tensor is None and may_drop:
+                continue
             if tensor is None or tensor.shape != stored.shape:
                 raise InputError(
                     f"Cannot resume {self.path}: its recipe had a {name} of shape {list(stored.shape)}, and now does "
@@ -94,10 +117,20 @@ class Checkpoint:
         adapted = set(map(stock_name, unmerged))
         return {name: tensor for name, tensor in self.contents[key].items() if name not in adapted} | unmerged
 
-    def _restore_ema(self, ema: MovingAverage) -> None:
+    def _fitted(self, key: str, model: nn.Module, change: Change | None) -> dict[str, Tensor]:
+        if change is None:
+            return self._as_trained(key)
+        weights = resize_weights(model, self._as_trained(key), change)
+        refuse_other_shapes(model, weights, str(self.path))
+        biases = {name: bias for name, bias in model.state_dict().items() if name.endswith(_BIAS)}
+        return biases | {name: each for name, each in weights.items() if name in biases or not name.endswith(_BIAS)}
+
+    def _restore_ema(self, ema: MovingAverage, model: nn.Module, change: Change | None) -> None:
         """If none was kept so far, it begins here."""
         key = EMA_WEIGHTS if EMA_WEIGHTS in self.contents else "state_dict"
-        stored = self._as_trained(key) | {RECIPE_PREFIX + name: t for name, t in self.recipe_weights(key).items()}
+        stored = self._fitted(key, model, change) | {
+            RECIPE_PREFIX + name: t for name, t in self.recipe_weights(key).items()
+        }
         for name in ema.weights.keys() & stored.keys():
             ema.weights[name].copy_(_placed_like(ema.weights[name], stored[name]))
         ema.mass.fill_(self.contents.get("ema_mass", 0.0))
@@ -119,16 +152,17 @@ def capture(state: TrainState, facts: RunFacts, world: World, *, sharded: bool) 
     weights = _whole_on_main(state.weights.state_dict(), world)
     live = state.optimizer.state if sharded or world.is_main else {}
     moments = {name: _host_copy(live[parameter]) for name, parameter in parameters.items() if parameter in live}
+    offset = Course.model_validate(facts.course).phase_at(state.step).sample_offset if facts.course else 0
     contents = {
-        "clipmill_format": FORMAT_VERSION,
+        "clipmill_format": FORMAT_VERSION if facts.course else _WITHOUT_A_COURSE,
         "step": state.step,
-        "samples_seen": state.step * facts.batch["global_size"],
+        "samples_seen": state.step * facts.batch["global_size"] + offset,
         "damaged_samples": state.damaged_samples,
         **_for_any_reader("state_dict", weights),
         **_capture_ema(state, weights, world),
         **({} if sharded else {"optimizer_state": moments}),
         "guard": _host_copy(state.loss_scaler.state_dict()),
-        "run": asdict(facts),
+        "run": {name: value for name, value in asdict(facts).items() if name != "course" or value},
     }
     names = [stock_name(name) for name, _ in state.weights.model.named_parameters()]
     return Snapshot(state.step, contents if world.is_main else {}, names, moments if sharded else None)

@@ -74,7 +74,8 @@ def read_moments(folder: Path, parameters: Mapping[str, Tensor]) -> Moments:
     moments: Moments = {}
     for key, stored in reader.read_metadata().state_dict_metadata.items():
         name, _, kind = key.rpartition("/")
-        like = parameters[name]
+        if (like := parameters.get(name)) is None:  # the model has lost it on the way
+            continue
         assert isinstance(stored, dcp.TensorStorageMetadata)
         if stored.size == like.shape:
             flat[key] = torch.zeros_like(like, dtype=stored.properties.dtype)

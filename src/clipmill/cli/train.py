@@ -5,7 +5,8 @@ import os
 from clipmill.config.flags import add_train_flags, preselect, show_recipe_flags, typed_options
 from clipmill.config.imported_options import check_names, with_imported_options
 from clipmill.config.layers import merge_layers
-from clipmill.config.resolve import resolve
+from clipmill.config.phases import phase_configs
+from clipmill.config.resolve import resolve, with_name
 from clipmill.config.scales import with_scale
 from clipmill.config.train_config import RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
@@ -54,7 +55,13 @@ def add_flags_of_recipe(parser: argparse.ArgumentParser, words: list[str], asks_
 
 
 def resolve_options(config: TrainConfig) -> TrainConfig:
-    return resolve(config, _options_if_importable(config))
+    """But for a run that continues another, whose options come later: the parent may not even have begun."""
+    if config.continue_from:
+        return with_name(config)
+    recipe_options = _options_if_importable(config)
+    config = resolve(config, recipe_options)
+    phase_configs(config, recipe_options)
+    return config
 
 
 def config_of(arguments: argparse.Namespace) -> TrainConfig:
@@ -68,7 +75,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--world-size takes a positive number and goes with --dry-run. torchrun starts real ranks.")
     if arguments.print_config:
         # A derived name stays out, or every variation of the printed file would continue one run.
-        if config.train_data:
+        if config.continue_from:
+            shown = _with_parents_options(with_name(config)).model_copy(update={"name": config.name})
+        elif config.train_data or config.phases:
             shown = resolve_options(config).model_copy(update={"name": config.name})
         else:
             shown = with_imported_options(config, _options_if_importable(config))
@@ -78,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
         output = _plan(resolve_options(config), world_size, as_json=arguments.json)
     else:
         if not is_import_path(config.recipe):
-            resolve(config)  # mistakes show before torch is imported
+            resolve_options(config)  # mistakes show before torch is imported
         output = _train(config, as_json=arguments.json)
     if is_first_process():
         print(output)
@@ -104,13 +113,23 @@ def _imported_options(config: TrainConfig) -> type[Options] | None:
     return None if options in RECIPE_OPTIONS.values() else options
 
 
+def _with_parents_options(config: TrainConfig) -> TrainConfig:
+    from clipmill.checkpoint.discovery import ALONE
+    from clipmill.run.folder import RunFolder
+    from clipmill.run.parent import completed, find_outset
+
+    return completed(config, find_outset(config, RunFolder.of(config), None, ALONE)[0].parent)
+
+
 def _plan(config: TrainConfig, world_size: int, *, as_json: bool) -> str:
     from clipmill.run.dry_run import rehearse
+    from clipmill.run.phase_trials import describe_phases
     from clipmill.run.plan import format_summary, plan_alone
 
     plan = plan_alone(config, world_size)
     rehearse(plan)
-    return json.dumps(plan.as_json()) if as_json else "\n".join(format_summary(plan.summary()))
+    facts, lines = describe_phases(plan)
+    return json.dumps(plan.as_json() | facts) if as_json else "\n".join(format_summary(plan.summary() | lines))
 
 
 def _train(config: TrainConfig, *, as_json: bool) -> str:

@@ -21,7 +21,8 @@ def add_train_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) ->
     for group in (*DEFINING_GROUPS, *OTHER_GROUPS):
         section = parser if hidden else parser.add_argument_group(group.__doc__)
         for name in group.model_fields:
-            _add_flag(section, name, TrainConfig.model_fields[name], hidden)
+            if name != "phases":  # which only a file can spell
+                _add_flag(section, name, TrainConfig.model_fields[name], hidden)
     for name in TrainConfig.model_fields.keys() - CommonOptions.model_fields:
         _add_flag(parser, name, TrainConfig.model_fields[name], hidden=True)
     foreign = sorted({name for group in RECIPE_OPTIONS.values() for name in group.foreign_flags})

@@ -3,13 +3,12 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from clipmill.config.course import options_of_run
 from clipmill.errors import InputError
 from clipmill.options.base import Defaults, validated
 from clipmill.options.common import CommonOptions, ModelOptions
 from clipmill.options.import_paths import is_import_path
 from clipmill.options.paths import absolute
-from clipmill.options.yaml_files import read_options
-from clipmill.storage.files import on_disk
 from clipmill.storage.urls import Place, is_url, place_of
 
 _SCHEMES = {"open_clip_config.json": "local-dir", "config.json": "hf", "modules.json": "hf"}
@@ -40,12 +39,11 @@ def _model_at(name: str, config: CommonOptions) -> Defaults:
         return {}
     if config.pretrained:
         raise InputError(f"--model {name} is a run, and brings its own weights. Remove --pretrained.")
-    return _model_of_run(run, config) | {"pretrained": str(path)}
+    return _model_of_run(run, path, config) | {"pretrained": str(path)}
 
 
-def _model_of_run(run: Place, config: CommonOptions) -> Defaults:
-    with on_disk(run / "config.yaml") as file:
-        written = read_options(file)
+def _model_of_run(run: Place, checkpoint: Place, config: CommonOptions) -> Defaults:
+    written = options_of_run(run, checkpoint)
     values = {name: written[name] for name in (*ModelOptions.model_fields, "siglip") if name in written}
     stored = validated(CommonOptions, values, dict.fromkeys(values, str(run / "config.yaml")))
     inherited = values.keys() - _OF_ONE_RUN - config.model_fields_set | {"model"}

@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 
 from clipmill.config.defaults import with_job_defaults
+from clipmill.config.layers import merge_layers
 from clipmill.config.scales import available_scales, with_scale
 from clipmill.config.train_config import DEFINING_OPTIONS, RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
@@ -25,7 +26,10 @@ def resolve(config: TrainConfig, recipe_options: type[Options] | None = None) ->
     """
     imported = None if recipe_options in RECIPE_OPTIONS.values() else recipe_options
     config = with_job_defaults(with_scale(config), imported)
-    _check(config)
+    if config.phases:  # `phase_configs` checks each
+        config = config.model_copy(update={"phases": plain_phases(config)})
+    else:
+        _check(config)
     is_vit = "vit" in config.model.lower()  # as typed, since open_clip goes by that
     config = with_absolute_paths(config)
     loggers = [*config.report_to]
@@ -47,6 +51,28 @@ def resolve(config: TrainConfig, recipe_options: type[Options] | None = None) ->
     return config.model_copy(update=changes)
 
 
+def with_name(config: TrainConfig) -> TrainConfig:
+    """For a run that continues another. Its folder must be known before its parent's options are."""
+    config = _with_given_paths_absolute(config)
+    defining = config.model_fields_set & {*DEFINING_OPTIONS, *(config.model_extra or ()), "batch_size", "accum_freq"}
+    given = config.model_dump(mode="json", include={*defining, "continue_from"}) | {"phases": plain_phases(config)}
+    parent = re.split(r"/checkpoints(?:/|$)", config.continue_from or "")[0].rstrip("/")
+    return config.model_copy(
+        update={"name": config.name or _hashed_name(parent, given), "output_dir": absolute(config.output_dir)}
+    )
+
+
+def plain_phases(config: TrainConfig) -> tuple[dict[str, object], ...]:
+    """With our names, checked values and absolute paths, however they were written."""
+    plain = []
+    for number, phase in enumerate(config.phases, start=1):
+        own = _with_given_paths_absolute(merge_layers(("", {"recipe": config.recipe}), (f"phase {number}", phase)))
+        given = own.model_fields_set if "recipe" in phase else own.model_fields_set - {"recipe"}
+        unset = [name.replace("-", "_") for name, value in phase.items() if value is None]
+        plain.append(dict.fromkeys(unset) | own.model_dump(mode="json", include=given))
+    return tuple(plain)
+
+
 def with_absolute_paths(config: TrainConfig) -> TrainConfig:
     paths: dict[str, object] = {}
     for name, field in TrainConfig.model_fields.items():
@@ -57,6 +83,12 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
     if config.resume != "latest":
         paths["resume"] = absolute(config.resume)
     return config.model_copy(update=paths)
+
+
+def _with_given_paths_absolute(config: TrainConfig) -> TrainConfig:
+    """What was not given still counts as not given."""
+    converted = with_absolute_paths(config)
+    return config.model_copy(update={name: getattr(converted, name) for name in config.model_fields_set})
 
 
 def _check(config: CommonOptions) -> None:
@@ -105,12 +137,12 @@ def _default_name(config: TrainConfig, imported: type[Options] | None) -> str:
         defining |= config.model_dump(mode="json", include=set(changed_among(config, added, imported)))
     if config.global_batch_size is None:
         defining["rank_batch_size"] = (config.batch_size or DEFAULT_BATCH_SIZE) * config.accum_freq
-    label = re.sub(r"[^\w.-]+", "-", re.split(r"[/:]", config.model)[-1]).strip(".-") or "run"
-
-    def name_for(options: RawOptions) -> str:
-        return f"{label}-{hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:8]}"
-
-    name = name_for(defining)
+    name = _hashed_name(config.model, defining)
     if config.resume == "latest" or is_within(place_of(config.resume), place_of(config.output_dir) / name):
         return name
-    return name_for(defining | {"resume": config.resume})
+    return _hashed_name(config.model, defining | {"resume": config.resume})
+
+
+def _hashed_name(subject: str, options: RawOptions) -> str:
+    label = re.sub(r"[^\w.-]+", "-", re.split(r"[/:]", subject)[-1]).strip(".-") or "run"
+    return f"{label}-{hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:8]}"

@@ -8,19 +8,19 @@ import bisect
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from clipmill.contracts import Ref
-from clipmill.data.samplers import Passes, weighted_places
+from clipmill.data.leftovers import Stretch, joined, stretch_of, up_to_a_multiple
+from clipmill.data.samplers import Numbers, Passes, weighted_places
 from clipmill.distributed import split_evenly
 from clipmill.seeds import derive_seed, scramble
 
 K = TypeVar("K")
 V = TypeVar("V")
-Numbers = NDArray[np.int64]
 
 LANES_PER_RANK = 4
 FIRST_BLOCK = 1024  # or a shard, if that has fewer samples
@@ -51,7 +51,7 @@ class ShardPasses:
     def between(self, start: int, stop: int) -> Numbers:
         parts = []
         for number in range(start // self.size, (stop - 1) // self.size + 1):
-            shards, starts = _remembered(self._orders, number, self._order, most=4)
+            shards, starts = remembered(self._orders, number, self._order, most=4)
             offset = number * self.size
             places = np.arange(max(0, start - offset), min(self.size, stop - offset))
             own = np.searchsorted(starts, places, side="right") - 1
@@ -104,7 +104,7 @@ class LaneSampler:
         ]
         self._sample_key = derive_seed(seed, "sample")
         self._blocks: OrderedDict[tuple[int, ...], Numbers] = OrderedDict()
-        self._most_blocks = 0
+        self._most_blocks = 2 * LANES_PER_RANK
 
     @property
     def steps_ahead(self) -> int:
@@ -116,10 +116,7 @@ class LaneSampler:
         return list(map(Ref, self.records(step, rows), scramble(positions, self._sample_key).tolist()))
 
     def records(self, step: int, rows: range) -> list[int]:
-        lanes = range(
-            bisect.bisect_right(self._first_rows, rows.start) - 1, bisect.bisect_left(self._first_rows, rows.stop)
-        )
-        self._most_blocks = max(self._most_blocks, 4 * (len(lanes) + 2 * LANES_PER_RANK) * len(self._streams))
+        lanes = self._lanes_of(rows)
         records = [record for lane in lanes for part in self._lane_in_step(lane, step) for record in part.tolist()]
         return records[rows.start - self._first_rows[lanes.start] :][: len(rows)]
 
@@ -133,6 +130,27 @@ class LaneSampler:
             if turn := attempt // _ATTEMPTS_IN_A_SHARD:
                 peers = stream.shard_around(derive_seed(self._seed, peers.start, turn) % stream.size)
         return Ref(first + peers[derive_seed(ref.seed, attempt) % len(peers)], ref.seed)
+
+    def leftover(self, source: int, taken: int) -> Stretch:
+        """What the first `taken` samples leave of a source's pass."""
+        rest, places = up_to_a_multiple(taken, self._pass_size), self._places[source]
+        begin, passes = rest.stop - self._pass_size, rest.stop // self._pass_size
+        parts = []
+        for lane, rows in enumerate(self._lanes if rest else ()):
+            low = self._count(range(rows.start), begin, rest.stop)
+            ends = low, low + self._count(rows, begin, taken), low + self._count(rows, begin, rest.stop)
+            start, done, stop = ((passes - 1) * places + self._by_source(end)[source] for end in ends)
+            parts += self._rest_of_piece(source, lane, range(start, stop), done - start, passes == 1)
+        stream = self._streams[source]  # whose own pass may go on beyond the mixture's
+        return joined([*parts, stretch_of(stream.between, up_to_a_multiple(passes * places, stream.size))])
+
+    def _lanes_of(self, rows: range) -> range:
+        """And make room for their blocks."""
+        lanes = range(
+            bisect.bisect_right(self._first_rows, rows.start) - 1, bisect.bisect_left(self._first_rows, rows.stop)
+        )
+        self._most_blocks = max(self._most_blocks, 4 * (len(lanes) + 2 * LANES_PER_RANK) * len(self._streams))
+        return lanes
 
     def _lane_in_step(self, lane: int, step: int) -> Iterator[Numbers]:
         rows, size = self._lanes[lane], self._pass_size
@@ -168,26 +186,48 @@ class LaneSampler:
     def _from_piece(
         self, source: int, lane: int, piece: range, first: int, last: int, grows: bool
     ) -> Iterator[Numbers]:
-        stream = self._streams[source]
-        smallest = self._block
-        if grows and isinstance(stream, ShardPasses):
-            smallest = min(smallest, stream.mean_count, FIRST_BLOCK)
         while first < last:
-            start, stop = _block_around(first, smallest, self._block)
-            # Neighbouring lanes go opposite ways, so that they need the shard between them at the same time.
-            is_reversed = isinstance(stream, ShardPasses) and lane % 2 == 0
-            block = piece[::-1][start:stop][::-1] if is_reversed else piece[start:stop]
-            records = _remembered(self._blocks, (source, block.start, block.stop), self._records_of, self._most_blocks)
+            start, stop = self._block_around(source, first, grows)
+            block = piece[::-1][start:stop][::-1] if self._is_reversed(source, lane) else piece[start:stop]
+            records = remembered(self._blocks, (source, block.start, block.stop), self._records_of, self._most_blocks)
             yield records[first - start : last - start]
             first = stop
 
+    def _rest_of_piece(self, source: int, lane: int, piece: range, done: int, grows: bool) -> list[Stretch]:
+        """Shard by shard, in the order of the stream, so that the next lanes too need few shards at a time."""
+        stream = partial(self._stream_between, source)
+        if not isinstance(self._streams[source], ShardPasses):
+            return [stretch_of(stream, piece[done:])]
+        stop = min(len(piece), self._block_around(source, done, grows)[1])
+        begun = Stretch(stop - done, partial(self._rest_of_block, source, lane, piece, range(done, stop), grows))
+        if self._is_reversed(source, lane):
+            return [stretch_of(stream, piece[: len(piece) - stop]), begun]
+        return [begun, stretch_of(stream, piece[stop:])]
+
+    def _rest_of_block(
+        self, source: int, lane: int, piece: range, rest: range, grows: bool, start: int, stop: int
+    ) -> Numbers:
+        [records] = self._from_piece(source, lane, piece, rest.start, rest.stop, grows)
+        return np.sort(records)[start:stop] - self._first_records[source]
+
+    def _is_reversed(self, source: int, lane: int) -> bool:
+        """Neighbouring lanes go opposite ways, so that they need the shard between them at the same time."""
+        return isinstance(self._streams[source], ShardPasses) and lane % 2 == 0
+
+    def _block_around(self, source: int, place: int, grows: bool) -> tuple[int, int]:
+        stream, smallest = self._streams[source], self._block
+        if grows and isinstance(stream, ShardPasses):
+            smallest = min(smallest, stream.mean_count, FIRST_BLOCK)
+        return _block_around(place, smallest, self._block)
+
+    def _stream_between(self, source: int, start: int, stop: int) -> Numbers:
+        return self._streams[source].between(start, stop)
+
     def _records_of(self, block: tuple[int, ...]) -> Numbers:
         source, start, stop = block
-        stream = self._streams[source]
-        if isinstance(stream, ShardPasses):
-            records = stream.between(start, stop)[_permutation(stop - start, derive_seed(self._seed, "block", *block))]
-        else:
-            records = stream.at(np.arange(start, stop, dtype=np.uint64)).astype(np.int64)
+        records = self._stream_between(source, start, stop)
+        if isinstance(self._streams[source], ShardPasses):
+            records = records[_permutation(stop - start, derive_seed(self._seed, "block", *block))]
         return self._first_records[source] + records
 
 
@@ -205,7 +245,7 @@ def _permutation(size: int, key: int) -> Numbers:
     return np.argsort(scramble(np.arange(size, dtype=np.uint64), key))  # without ties, since `scramble` is one to one
 
 
-def _remembered(kept: OrderedDict[K, V], key: K, make: Callable[[K], V], most: int) -> V:
+def remembered(kept: OrderedDict[K, V], key: K, make: Callable[[K], V], most: int) -> V:
     if key not in kept:
         kept[key] = make(key)
         if len(kept) > most:

@@ -10,6 +10,7 @@ from clipmill.data.lane_sampler import FIRST_BLOCK, LANES_PER_RANK
 from clipmill.data.training_data import TrainingData
 from clipmill.options.base import RawOptions, resolved
 from clipmill.options.common import CommonOptions
+from clipmill.options.per_source import value_by_source
 from clipmill.sources.lanes import LaneSource
 from clipmill.storage.node_cache import NodeCache
 from clipmill.terminal import log
@@ -32,6 +33,14 @@ def with_stored_order(config: Config, stored: RawOptions) -> Config:
         pairs = zip(given * (count // len(given)), before * (count // len(before)), strict=True)
         changes["data_order"] = _joined([own or earlier for own, earlier in pairs]) or None
     return config.model_copy(update=changes)
+
+
+def with_earlier_order(config: Config, earlier: RawOptions) -> Config:
+    """After a change on the way. The sources that stay keep their order, unless --stream has changed."""
+    orders = value_by_source({"data_order": "legacy", **earlier}, "data_order")
+    kept = [orders.get(name, "") for name in (config.train_data or "").split("::")]
+    order = "::".join(kept) if config.stream == earlier.get("stream") else None
+    return with_stored_order(config, {**earlier, "data_order": order})
 
 
 def with_chosen_order(config: Config, data: TrainingData, world_size: int) -> Config:

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clipmill.contracts import Ref
 from clipmill.seeds import Words, derive_seed, permute, scramble
+
+Numbers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -28,18 +31,25 @@ class Passes:
         rotation = scramble(keys, self.seed) % np.uint64(self.size)
         return (slots * np.uint64(self.run) + within + rotation) % np.uint64(self.size)
 
+    def between(self, start: int, stop: int) -> Numbers:
+        return self.at(np.arange(start, stop, dtype=np.uint64)).astype(np.int64)
+
 
 class ShuffleSampler:
     """Every record once in each pass."""
 
     def __init__(self, size: int, batch_size: int, read_run: int, seed: int) -> None:
         self._batch_size = batch_size
+        self.pass_size = size
         self._order = Passes(size, read_run, derive_seed(seed, "order"))
         self._sample_key = derive_seed(seed, "sample")
 
     def refs(self, step: int, rows: range) -> list[Ref]:
         positions = np.arange(rows.start, rows.stop, dtype=np.uint64) + np.uint64(step * self._batch_size)
         return list(map(Ref, self._records(positions).tolist(), scramble(positions, self._sample_key).tolist()))
+
+    def between(self, start: int, stop: int) -> Numbers:
+        return self._records(np.arange(start, stop, dtype=np.uint64)).astype(np.int64)
 
     def substitute(self, ref: Ref, attempt: int) -> Ref:
         peers = self._peers(ref.record)
@@ -69,7 +79,7 @@ class WeightedSampler(ShuffleSampler):
     def __init__(self, sizes: Sequence[int], factors: Sequence[float], batch_size: int, read_run: int, seed: int):
         self.places = weighted_places(sizes, factors)
         super().__init__(sum(self.places), batch_size, read_run, seed)
-        self._streams = [Passes(size, read_run, derive_seed(seed, "source", n)) for n, size in enumerate(sizes)]
+        self.streams = [Passes(size, read_run, derive_seed(seed, "source", n)) for n, size in enumerate(sizes)]
         self._first_place = np.cumsum([0, *self.places], dtype=np.uint64)
         self._first_record = np.cumsum([0, *sizes], dtype=np.uint64)
 
@@ -81,7 +91,7 @@ class WeightedSampler(ShuffleSampler):
         for source in np.unique(sources).tolist():
             own = sources == source
             in_stream = passes[own] * np.uint64(self.places[source]) + places[own] - self._first_place[source]
-            records[own] = self._first_record[source] + self._streams[source].at(in_stream)
+            records[own] = self._first_record[source] + self.streams[source].at(in_stream)
         return records
 
     def _peers(self, record: int) -> range:

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from clipmill.contracts import Json, Sampler
 from clipmill.data.lane_sampler import LaneSampler
-from clipmill.data.samplers import ShuffleSampler, WeightedSampler
+from clipmill.data.samplers import Numbers, ShuffleSampler, WeightedSampler
 from clipmill.errors import InputError, Problem
 from clipmill.options.base import resolved
 from clipmill.options.common import CommonOptions, ReadOptions
@@ -16,6 +17,7 @@ from clipmill.options.derived import upsampling_factors
 from clipmill.seeds import derive_seed
 from clipmill.shards.pool import Pool
 from clipmill.sources.autodetect import PartOpener
+from clipmill.sources.held_out import Selection
 from clipmill.sources.lanes import LaneSource
 from clipmill.sources.mixture import open_parts
 from clipmill.sources.records import Chain, Source, Team
@@ -51,6 +53,25 @@ class TrainingData:
     def lane_sources(self) -> list[LaneSource | None]:
         return [self.in_lanes.get(number) for number in range(len(self.sizes))]
 
+    @property
+    def shard_counts(self) -> list[Numbers | None]:
+        return [np.diff(source.first_numbers) if source else None for source in self.lane_sources]
+
+    @cached_property
+    def source_ids(self) -> list[str]:
+        """Each is the fingerprint that the source would have as the only one. One that comes again is numbered."""
+        source = self.source
+        whole = source.whole if isinstance(source, Selection) else source
+        if len(self.sizes) == 1 or not isinstance(whole, Chain):
+            ids = [source.fingerprint] * len(self.sizes)
+        elif isinstance(source, Selection):
+            firsts = np.cumsum([0, *map(len, whole.parts)])
+            parts = zip(whole.parts, np.split(source.numbers, np.cumsum(self.sizes)), firsts, strict=False)
+            ids = [Selection(Chain([part]), numbers - first).fingerprint for part, numbers, first in parts]
+        else:
+            ids = [Chain([part]).fingerprint for part in whole.parts]
+        return [f"{name}+{again}" if (again := ids[:n].count(name)) else name for n, name in enumerate(ids)]
+
     def describe_order(self, config: CommonOptions) -> str:
         if not self.is_exact:
             return "in sequence"
@@ -77,7 +98,7 @@ class TrainingData:
         if self.in_lanes:
             return LaneSampler(
                 self.sizes,
-                [np.diff(source.first_numbers) if source else None for source in self.lane_sources],
+                self.shard_counts,
                 self.factors,
                 batch_size=resolved(config.global_batch_size),
                 lanes=resolved(config.lanes),
@@ -98,6 +119,7 @@ class TrainingData:
             "shards": self.shard_count,
             "weighting": self.factors and [list(pair) for pair in zip(self.sizes, self.factors, strict=True)],
             **({"joined": dict(self.joined)} if self.joined else {}),
+            "sources": dict(zip(self.source_ids, self.sizes, strict=True)),
         }
 
 

@@ -12,7 +12,13 @@ from clipmill.schedules import Schedule
 
 
 def run_steps(
-    state: TrainState, update: Update, data: Iterator[StepData], schedule: Schedule, hooks: Sequence[Hook], world: World
+    state: TrainState,
+    update: Update,
+    data: Iterator[StepData],
+    schedule: Schedule,
+    hooks: Sequence[Hook],
+    world: World,
+    last_step: int | None = None,  # of the phase
 ) -> str | None:
     """Train until the data ends, or until a hook gives a reason to stop, which is returned."""
     for hook in reversed(hooks):  # so that the first hooks' clocks leave out an opening evaluation
@@ -29,6 +35,7 @@ def run_steps(
         report = StepReport(state.step, scalars, lr, data_wait, flops, state.step == schedule.total_steps, damaged)
         # Fetched before the vote, so that one rank's read error lets all of them save.
         upcoming, data_wait = _fetch(data, world, stopwatch, state.step + 1)
+        report.ends_phase = state.step == (last_step or schedule.total_steps)
         failure = upcoming if isinstance(upcoming, ClipmillError) else None
         with world.timed(f"ending step {state.step:,}"), stopwatch.during("communication"):
             failures, *votes = world.sum_on_host([failure is not None, *(hook.vote(report) for hook in hooks)])

@@ -32,6 +32,7 @@ class CheckpointHook(Hook):
     options: CheckpointOptions
     is_sharded: bool
     by_epochs: Cadence
+    is_kept_by_default: Callable[[int], bool]
     evaluations: Sequence[Cadence]
     background: Background
     world: World
@@ -103,7 +104,7 @@ class CheckpointHook(Hook):
 
     def _is_permanent(self, step: int) -> bool:
         is_origin = any(str(store.path_of(step)) == self.facts.origin for store in self.stores)
-        return is_origin or (self.options.keep_checkpoints is None and step > 0 and self.by_epochs.is_due(step))
+        return is_origin or (self.options.keep_checkpoints is None and step > 0 and self.is_kept_by_default(step))
 
 
 def _require_finite(snapshot: Snapshot) -> None:

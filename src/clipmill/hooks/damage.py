@@ -1,5 +1,7 @@
 """Accounting for the damaged samples that the loader replaced."""
 
+from collections.abc import Callable
+
 from clipmill.contracts import Hook, StepReport, TrainState
 from clipmill.distributed import World
 from clipmill.errors import InputError, listing
@@ -16,11 +18,11 @@ class DamageHook(Hook):
     """Only the main rank has the `journal`, which users find at `place`."""
 
     def __init__(
-        self, journal: Journal | None, place: Place, batch_size: int, max_fraction: float, world: World
+        self, journal: Journal | None, place: Place, samples_at: Callable[[int], int], max_fraction: float, world: World
     ) -> None:
         self._journal = journal
         self._place = place
-        self._batch_size = batch_size
+        self._samples_at = samples_at
         self._max_fraction = max_fraction
         self._world = world
         self._logged: set[str] = set()
@@ -41,7 +43,7 @@ class DamageHook(Hook):
                 self._logged.add(description)
                 more = f" Further ones are listed only in {self._place}." if len(self._logged) == _MAX_LOGGED else ""
                 log.warning(f"replaced {description}.{more}")
-        seen = state.step * self._batch_size
+        seen = self._samples_at(state.step)
         if state.damaged_samples > self._max_fraction * seen + (_ALLOWANCE if self._max_fraction else 0):
             report.error = InputError(
                 f"{state.damaged_samples:,} of the first {seen:,} samples are damaged, over --max-damaged-fraction "

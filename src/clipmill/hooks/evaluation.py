@@ -1,4 +1,4 @@
-"""Evaluation during a run: at step 0, on each task's cadence and at the end."""
+"""Evaluation during a run: at step 0, on each task's cadence and at the end of each phase."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class EvaluationHook(Hook):
     tasks: Sequence[tuple[Evaluator, Cadence]]
     whole_model: Callable[[Mapping[str, Tensor]], nn.Module]  # with these weights in place of its own
     record: LogMetrics
-    total_steps: int
+    last_step: int  # of the phase
     last_evaluated_step: int | None
     best: BestSoFar | None
     afterwards: Callable[[], None] = lambda: None
@@ -58,7 +58,7 @@ class EvaluationHook(Hook):
             self._evaluate_if_due(state)
 
     def _evaluate_if_due(self, state: TrainState) -> None:
-        is_an_end = state.step in (0, self.total_steps)
+        is_an_end = state.step in (0, self.last_step)
         due = [evaluator for evaluator, cadence in self.tasks if is_an_end or cadence.is_due(state.step)]
         if not due:
             return

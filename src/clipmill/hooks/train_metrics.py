@@ -18,7 +18,9 @@ class MetricsHook(Hook):
         every: int,
         batch_size: int,
         total_steps: int,
+        sample_offset: int = 0,
     ) -> None:
+        self._sample_offset = sample_offset
         self._pace = pace
         self._record = record
         self._advance = advance
@@ -43,7 +45,7 @@ class MetricsHook(Hook):
         self._record(
             state.step,
             {
-                "samples_seen": state.step * self._batch_size,
+                "samples_seen": state.step * self._batch_size + self._sample_offset,
                 **{name: value for name, value in values.items() if name != "skipped_in_a_row"},
                 "lr": report.lr,
                 "samples_per_second": rate,

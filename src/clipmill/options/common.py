@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -195,14 +195,25 @@ class ScheduleOptions(Options):
     epochs: PositiveAmount = option(32, "Length of the run in passes over the data")
     max_steps: PositiveCount | None = option(None, "Length of the run in optimizer steps")
     total_samples: PositiveCount | None = option(None, "Length of the run in samples seen")
+    phases: tuple[dict[str, Any], ...] = option(
+        (), "In a YAML file: a list of sets of options, each with its own max_steps or total_samples"
+    )
     warmup: Count = option(10000, "Number of steps of linear learning rate warmup")
     warmup_ratio: Share | None = option(None, "Warmup as a fraction of the run (default: 0.05 for a pretrained model)")
+    rewarmup: Count = option(0, "Warm up anew over N steps when a run goes on with another schedule")
     lr_scheduler: ScheduleName = option("cosine", "Learning rate schedule after the warmup")
     skip_scheduler: bool = option(False, "Keep the learning rate constant, with no warmup")
     epochs_cooldown: Amount | None = option(None, "Length of the cooldown of const-cooldown, in epochs")
     cooldown_steps: Count | None = option(None, "Length of the cooldown of const-cooldown, in steps")
     lr_cooldown_end: Amount = option(0.0, "Learning rate at the end of the cooldown")
     lr_cooldown_power: PositiveAmount = option(1.0, "Exponent of the cooldown's polynomial decay")
+
+    @field_validator("phases", mode="before")
+    @classmethod
+    def _list_of_mappings(cls, phases: object) -> object:
+        if not isinstance(phases, list | tuple) or not all(isinstance(phase, dict) for phase in phases):
+            raise ValueError("in the file for --config, list the phases as `- {max_steps: 100, ...}`")
+        return phases
 
 
 class OptimizerOptions(Options):
@@ -299,6 +310,9 @@ class CheckpointOptions(Options):
     remote_sync: FilePath | None = option(None, "Mirror a local run folder to <remote-sync>/<name>")
     remote_sync_frequency: PositiveAmount = option(300, "Seconds between copies of the logs to a bucket")
     resume: Location = option("latest", "Where to start: latest, a checkpoint, or bare weights to fine-tune")
+    continue_from: FilePath | None = option(
+        None, "Start a new run with the state, the data position and the options of this run or checkpoint"
+    )
     save_every_steps: Count = option(0, "Save a checkpoint at multiples of this step")
     save_every_minutes: Amount = option(15, "Save a checkpoint when this long has passed. 0 means never")
     save_frequency: Count = option(0, "Save a checkpoint every N epochs")

@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 from pydantic import AfterValidator
 
 from clipmill.errors import InputError, did_you_mean
-from clipmill.options.base import Options, flag_of
+from clipmill.options.base import Options, RawOptions, flag_of
 
 Group = TypeVar("Group", bound=Options)
 
@@ -56,6 +56,12 @@ def options_by_source(options: Group) -> list[Group]:
             for change, text in zip(changes, own, strict=True):
                 change[name] = text.strip() or type(options).model_fields[name].default
     return [options.model_copy(update=change) for change in changes]
+
+
+def value_by_source(options: RawOptions, name: str) -> dict[str, str]:
+    """From a run's stored options."""
+    sources, values = options["train_data"].split("::"), (options[name] or "").split("::")
+    return dict(zip(sources, values * len(sources), strict=False))
 
 
 def _checked(source: Mapping[object, object]) -> dict[str, str]:

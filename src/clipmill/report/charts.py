@@ -82,7 +82,7 @@ class Chart:
     SIDE = 1000  # of the curves' own square
 
     def __init__(
-        self, title: str, curves: list[Curve], style: Style, last_x: float, restarts: list[tuple[int, str]]
+        self, title: str, curves: list[Curve], style: Style, last_x: float, restarts: list[tuple[float, str]]
     ) -> None:
         """Each of the `restarts` is an upright line, given by its place and colour."""
         self.title = title

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from statistics import median
 
 import jinja2
@@ -61,10 +62,12 @@ class _Page:
         self.colours = {run.name: f"c{number % _COLOURS}" for number, run in enumerate(runs)}
         self.metrics = _union(run.metric_names for run in runs)
         # Steps of different sizes are not comparable.
-        self.by_samples = len({run.batch_size for run in runs} - {0}) > 1
+        self.by_samples = len({size for run in runs for size in run.batch_sizes} - {0}) > 1
 
     def figures(self, run: History) -> dict[str, str]:
         figures = {"steps": f"{run.step:,} of {run.launches[-1].total_steps:,}" if run.launches else f"{run.step:,}"}
+        if run.course and len(run.course.phases) > 1:
+            figures["phase"] = f"{run.course.number_at(run.step) + 1} of {len(run.course.phases)}"
         if (seen := run.last("samples_seen")) is not None:
             figures["samples seen"] = short_number(seen)
         if (loss := run.last("loss")) is not None:
@@ -125,15 +128,19 @@ class _Page:
     def _values(self, key: str) -> list[float]:
         return [value for run in self._runs if key in run.series for value in run.series[key].values]
 
+    def _places(self, run: History, steps: list[int]) -> Sequence[float]:
+        return run.samples_at(steps) if self.by_samples else steps
+
     def _chart(self, title: str, key: str, style: Style, averaged_key: str | None = None) -> Chart:
-        curves, restarts, last_x = [], [], 0
+        curves, restarts, last_x = [], [], 0.0
         for run in self._runs:
-            colour, unit = self.colours[run.name], run.batch_size if self.by_samples else 1
-            last_x = max(last_x, run.step * unit)
-            restarts += [(launch.first_step * unit, colour) for launch in run.launches[1:]]
+            colour, places = self.colours[run.name], partial(self._places, run)
+            last_x = max(last_x, *places([run.step]))
+            marks = [*(launch.first_step for launch in run.launches[1:]), *(s for s in run.changes if s <= run.step)]
+            restarts += [(x, colour) for x in places(marks)]
             for name, label in ((key, run.name), (averaged_key, f"{run.name}, averaged")):
                 if name in run.series:
-                    xs = [step * unit for step in run.series[name].steps]
+                    xs = places(run.series[name].steps)
                     curves.append(Curve(label, colour, xs, run.series[name].values, is_dashed=name == averaged_key))
         return Chart(title, curves, style, last_x, restarts)
 

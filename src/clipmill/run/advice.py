@@ -3,7 +3,9 @@
 from functools import partial
 
 from clipmill.checkpoint.contents import EMA_WEIGHTS, Checkpoint
+from clipmill.config.course import Course
 from clipmill.config.no_effect import Circumstances, DataKind, note_options_without_effect
+from clipmill.config.phases import LENGTHS
 from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Json
 from clipmill.data.training_data import TrainingData
@@ -14,6 +16,7 @@ from clipmill.engine.precision import compute_dtype, is_emulated
 from clipmill.images.crop import enough_side
 from clipmill.images.decode import is_large_jpeg
 from clipmill.models.factory import is_siglip
+from clipmill.options.base import changed_among, flag_of
 from clipmill.options.common import Augmentation, ExecutionOptions
 from clipmill.options.import_paths import DATASET
 from clipmill.recipes.recipe import Recipe
@@ -55,6 +58,15 @@ def mention_changed_ema(decay: float | None, checkpoint: Checkpoint) -> None:
             f"{checkpoint.path} has an average of the weights, which later checkpoints will lack. "
             f"Pass --ema-decay {checkpoint.facts.config['ema_decay']} to keep it."
         )
+
+
+def mention_unused_lengths(config: TrainConfig, course: Course) -> None:
+    """`config` is the whole run's."""
+    if config.phases and not (config.scale or config.continue_from):
+        for name in changed_among(config, LENGTHS):
+            log.info(f"note: {flag_of(name)} has no effect beside `phases:`, where each has its own length.")
+    if config.rewarmup and not any(phase.schedule.rewarmup_step for phase in course.phases):
+        log.info("note: --rewarmup has no effect until the run goes on with another schedule.")
 
 
 def _kind_of(source: str) -> DataKind:

@@ -9,7 +9,7 @@ from timm.layers import convert_sync_batchnorm
 from torch import Tensor
 
 from clipmill.checkpoint.download import fetch
-from clipmill.contracts import Augmenting, Objective, ParameterGroup, TrainState, Weights
+from clipmill.contracts import Augmenting, Json, Objective, ParameterGroup, TrainState, Weights
 from clipmill.data.views import FixedViews
 from clipmill.distributed import World
 from clipmill.engine.ema import EMA
@@ -31,7 +31,7 @@ from clipmill.recipes.recipe import Beginning, Method
 from clipmill.run.cached_features import CachedFeatures
 from clipmill.run.export_model import check_export
 from clipmill.run.plan import RunPlan
-from clipmill.run.resume import build_start, check_pretrained, check_same_preprocessing, check_same_start
+from clipmill.run.resume import check_pretrained, check_same_preprocessing, check_same_start, rebuild_start
 from clipmill.run.takeover import restore_theirs
 from clipmill.storage.urls import place_of
 from clipmill.towers.blocks import repeated_blocks
@@ -55,13 +55,7 @@ def build_run(plan: RunPlan, world: World) -> BuiltRun:
     config = plan.config
     built = prepare_model(plan, world)
     start_digest = _start_digest(plan, built, world)
-    built = replace(
-        built, start=partial(_rebuild_start, plan, start_digest), recomputed_share=plan.split.recomputed_share
-    )
-    blend = _open_blender(plan, built)
-    method = plan.recipe.build(config, built)
-    if plan.ramp and not isinstance(method.transform, Augmenting):
-        raise InputError(f"--aug-ramp-start and --aug-ramp-epochs do not apply to --recipe {config.recipe}.")
+    built, blend, method = prepare_method(plan, built, start_digest)
     if config.views:
         method = replace(method, transform=FixedViews(method.transform, config.views))
     weights = Weights(built.model, method.objective.to(world.device).train())
@@ -82,7 +76,7 @@ def build_run(plan: RunPlan, world: World) -> BuiltRun:
     update = _build_update(plan, method.objective, weights, create_optimizer(groups, config, world), world)
     state = TrainState(weights, update.optimizer, update.loss_scaler, ema=update.ema)
     if plan.checkpoint:
-        plan.checkpoint.restore(state)
+        plan.checkpoint.restore(state, plan.change)
     if plan.start.theirs:
         restore_theirs(plan.start.theirs, config, state)
     cached.start()
@@ -91,21 +85,37 @@ def build_run(plan: RunPlan, world: World) -> BuiltRun:
     return BuiltRun(built, method, state, update, evaluated_model, start_digest, summary)
 
 
+def prepare_method(
+    plan: RunPlan, built: BuiltModel, start_digest: str | None
+) -> tuple[BuiltModel, Blender | None, Method]:
+    built = replace(
+        built, start=partial(_rebuild_start, plan, start_digest), recomputed_share=plan.split.recomputed_share
+    )
+    blend = _open_blender(plan, built)
+    method = plan.recipe.build(plan.config, built)
+    if plan.ramp and not isinstance(method.transform, Augmenting):
+        raise InputError(f"--aug-ramp-start and --aug-ramp-epochs do not apply to --recipe {plan.config.recipe}.")
+    return built, blend, method
+
+
 def device_name(world: World) -> str:
     return torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
 
 
-def prepare_model(plan: RunPlan, world: World) -> BuiltModel:
-    """Built and checked, with its starting weights unless a checkpoint is to replace them."""
+def prepare_model(plan: RunPlan, world: World, earlier: Json | None = None) -> BuiltModel:
+    """Built and checked, with its starting weights unless a checkpoint is to replace them.
+
+    For a later phase, whose checkpoint is still to come, `earlier` describes the model of the phase before.
+    """
     config = plan.config
     torch.manual_seed(config.seed)
     if own := plan.recipe.own_model:
-        stored = plan.checkpoint.facts.model if plan.checkpoint else None
+        stored = plan.checkpoint.facts.model if plan.checkpoint else earlier
         built = own.build(config, Beginning(plan.data, world, stored, plan.start.weights))
     else:
         built = _named_model(plan, world)
     if plan.checkpoint:
-        check_same_preprocessing(built.preprocess, plan.checkpoint)
+        check_same_preprocessing(built.preprocess, config, plan.checkpoint)
     check_export(config, built)
     if plan.split.recompute:
         built.model.set_grad_checkpointing()
@@ -146,7 +156,7 @@ def _build_update(
 
 
 def _named_model(plan: RunPlan, world: World) -> BuiltModel:
-    config, replaced = plan.config, bool(plan.checkpoint or plan.start.weights)
+    config, replaced = plan.config, bool(plan.checkpoint or plan.start.weights or plan.takes_over)
     built = build_model(config, siglip=bool(config.siglip), cache_dir=config.cache_dir, resuming=replaced)
     if plan.checkpoint:
         world.on_main(partial(check_same_start, config, plan.checkpoint))
@@ -187,8 +197,8 @@ def _rebuild_start(plan: RunPlan, digest: str | None) -> BuiltModel:
     earlier = plan.checkpoint.facts.config.get("pretrained") if plan.checkpoint else None
     likeliest = plan.start.weights or config.pretrained or earlier
     for weights in dict.fromkeys([likeliest, plan.start.origin or likeliest]):
-        built = build_start(config.model_copy(update={"pretrained": weights}), config.cache_dir)
-        if digest in (None, digest_of(built.model)):
+        built, found = rebuild_start(config.model_copy(update={"pretrained": weights}), plan.course, config.cache_dir)
+        if digest in (None, found):
             return built
     raise InputError(
         f"{likeliest or config.model} no longer has the weights that {plan.folder.path} started from, "

@@ -103,7 +103,7 @@ class CachedFeatures:
     def _reason_against(self, part: FrozenPart, entries: int) -> str | None:
         """Those that --cache-features overrules."""
         plan, config = self._plan, self._plan.config
-        if entries > (1 - _LEAST_HIT_SHARE) * plan.total_samples:
+        if entries > (1 - _LEAST_HIT_SHARE) * plan.samples_in_this_order:
             return f"too few inputs come again in {plan.passes:.3g} pass(es)"
         if is_import_path(config.recipe):
             return "a recipe of your own may read the batch's inputs. If it does not, pass --cache-features"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from clipmill.checkpoint.discovery import ALONE
+from clipmill.config.phases import in_phase
 from clipmill.errors import DamagedSampleError, InputError, listing
 from clipmill.evaluation.task import RunEvaluation
 from clipmill.images.decode import decode_image
@@ -25,7 +26,7 @@ from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Chain, Record, Source
 from clipmill.sources.shard_set import dry_run
 from clipmill.storage.urls import is_url
-from clipmill.terminal import log
+from clipmill.terminal import log, muted
 
 _ENOUGH_SOUND_SAMPLES = 4
 _MOST_SAMPLES = 32
@@ -36,6 +37,7 @@ _MOST_SAMPLES_FOR_OWN_MODEL = 100_000  # a recipe may go through the data to mak
 def rehearse(plan: RunPlan) -> None:
     _try_training_data(plan)
     _try_evaluation_data(plan)
+    try_later_data(plan)
     if obstacle := _obstacle_to_building(plan):
         log.info(f"note: the model's weights and tokenizer are checked only when training starts, since {obstacle}.")
         if not (plan.recipe.own_model or plan.checkpoint):
@@ -53,6 +55,13 @@ def _try_shapes(config: CommonOptions, weights: str | None) -> None:
             return
         change = Change(kept_text_positions=config.keep_text_positions)
         fitted_weights(model, read_tensors(weights_file(weights)), weights, change)
+
+
+def try_later_data(plan: RunPlan) -> None:
+    for later in plan.later:
+        with in_phase(later.config, later.number), muted(log):
+            _try_training_data(later)
+            _try_evaluation_data(later)
 
 
 def _try_training_data(plan: RunPlan) -> None:

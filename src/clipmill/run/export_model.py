@@ -13,9 +13,9 @@ from clipmill.models.built_model import BuiltModel
 from clipmill.options.common import CheckpointOptions, CommonOptions, ModelOptions
 from clipmill.options.derived import import_paths_in
 from clipmill.report.scores import AVERAGED, PREFIX
+from clipmill.run.course import course_of
 from clipmill.run.folder import RunFolder
 from clipmill.run.load import OpenedModel, open_model
-from clipmill.run.run_length import schedule_of
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log
 
@@ -112,6 +112,6 @@ def _provenance(opened: OpenedModel, alpha: float | None, ema: bool) -> Provenan
         )
     about = f"Measured during the run, at this step{scored}. Accuracies are fractions."
     config = CommonOptions.model_construct(**run.config)
-    schedule = schedule_of(config, run.batch["global_size"], run.data["samples"])
+    schedule = course_of(checkpoint).phase_at(checkpoint.step).schedule
     settings = {**run.config, "warmup": schedule.warmup, "lr_scheduler": schedule.name}  # as they took effect
     return Provenance(run.config["name"], settings, facts, scores, about, base_models(config))

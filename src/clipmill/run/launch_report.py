@@ -1,14 +1,13 @@
 """What a launch leaves for people to look at. Nothing here can fail a run."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from clipmill.contracts import TrainState
 from clipmill.distributed import World
 from clipmill.errors import first_line
 from clipmill.hooks.loggers import LogMetrics
@@ -30,7 +29,9 @@ class Ending:
 
 
 @contextmanager
-def reported_launch(plan: RunPlan, state: TrainState, workspace: Workspace | None, world: World) -> Iterator[Ending]:
+def reported_launch(
+    plan: RunPlan, step: Callable[[], int], workspace: Workspace | None, world: World
+) -> Iterator[Ending]:
     """Record the launch, and draw the report however it ends, but for a second Ctrl-C."""
     ending, began = Ending(), time.monotonic()
     if workspace is None:
@@ -39,11 +40,11 @@ def reported_launch(plan: RunPlan, state: TrainState, workspace: Workspace | Non
 
     def conclude(outcome: Outcome, reason: str) -> None:
         with _optional("the record of this launch"):
-            note_end(workspace.path, state.step, time.monotonic() - began, outcome, reason)
+            note_end(workspace.path, step(), time.monotonic() - began, outcome, reason)
         leave_report(plan, workspace.path)
 
     with _optional("the record of this launch"):
-        note_beginning(workspace.path, state.step, plan.schedule.total_steps, world.size, device_name(world))
+        note_beginning(workspace.path, step(), plan.schedule.total_steps, world.size, device_name(world))
     try:
         yield ending
     except Exception as error:

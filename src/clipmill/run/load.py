@@ -26,8 +26,9 @@ from clipmill.models.wise_ft import set_to_blend
 from clipmill.options.base import changed_among, flag_of, refuse_changed
 from clipmill.options.common import SIZE_OPTIONS, ModelOptions
 from clipmill.recipes.lookup import model_kinds
+from clipmill.run.course import course_of
 from clipmill.run.folder import RunFolder
-from clipmill.run.resume import build_start, check_pretrained
+from clipmill.run.resume import check_pretrained, rebuild_start
 from clipmill.storage.urls import Place, is_url, place_of
 from clipmill.terminal import log
 from clipmill.towers.dense import DenseTower, dense_tower
@@ -91,16 +92,18 @@ class OpenedModel:
         if moved and is_from_transformers(facts.model["model_cfg"]):  # the folder that described it may be gone
             built = rebuild_model(facts.model, self.checkpoint.contents[self.weights_key], moved)
             load_weights(built.model, moved)
+            digest = digest_of(built.model)
         else:
             resumed = config.resume if config.resume != "latest" else facts.origin
             is_a_step_back = resumed and RunFolder.of(config).holds(place_of(resumed))
             start = moved or config.pretrained or (None if is_a_step_back else resumed)
-            built = build_start(config.model_copy(update={"pretrained": start}), self.cache_dir)
+            config = config.model_copy(update={"pretrained": start})
+            built, digest = rebuild_start(config, course_of(self.checkpoint), self.cache_dir)
         if built.weights is None:
             raise InputError(
                 f"{self.checkpoint.path} started from random weights, so --alpha has nothing to blend with."
             )
-        if facts.start_digest not in (None, digest_of(built.model)):
+        if facts.start_digest not in (None, digest):
             raise InputError(
                 f"{built.weights} no longer has the weights that {self.checkpoint.path} started from. "
                 "Give their file with --pretrained."

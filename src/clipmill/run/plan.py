@@ -4,38 +4,51 @@ import glob
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from clipmill.checkpoint.contents import Checkpoint
+from clipmill.config.course import Course, DataOrder, Phase, first_sample_of_data
+from clipmill.config.phases import in_phase, phase_configs
 from clipmill.config.train_config import TrainConfig
-from clipmill.contracts import Json
-from clipmill.data.order_options import cache_indexed_shards, with_chosen_order, with_stored_order
+from clipmill.contracts import Json, Sampler
+from clipmill.data.continued_sampler import continued_sampler
+from clipmill.data.order_options import cache_indexed_shards
 from clipmill.data.ramp import Ramp
 from clipmill.data.training_data import TrainingData
 from clipmill.distributed import World
 from clipmill.engine.batch_split import BatchSplit
 from clipmill.engine.optimizers import describe_optimizer
 from clipmill.errors import InputError, did_you_mean, listing
-from clipmill.models.factory import is_siglip, read_architecture
 from clipmill.models.from_open_clip import locate_weights
-from clipmill.options.base import changed_among, resolved
-from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions, EvaluationOptions
+from clipmill.models.resize import Change
+from clipmill.options.base import changed_among
+from clipmill.options.common import EvaluationOptions
 from clipmill.recipes.lookup import find_recipe
 from clipmill.recipes.recipe import Evaluation, Recipe
 from clipmill.report.scores import AVERAGED, PREFIX
-from clipmill.run.advice import advise, mention_changed_ema
+from clipmill.run.advice import advise, mention_changed_ema, mention_unused_lengths
+from clipmill.run.course import OpenPhase, architecture_of, augmentation_ramp, cadence_of, lay_out, open_phases
 from clipmill.run.datacomp import info_pickle
 from clipmill.run.folder import RunFolder
 from clipmill.run.memory import Memory, fit_batch
 from clipmill.run.memory_estimate import GIB
-from clipmill.run.resume import Start, adopt_stored_options, check_same_run, open_start, refuse_foreign_folder
-from clipmill.run.run_data import open_split_data, survey_data
-from clipmill.run.run_length import epoch_samples, schedule_of, total_steps
+from clipmill.run.parent import completed, find_outset, refuse_own_parent, with_sources_told_apart
+from clipmill.run.resume import (
+    Start,
+    check_continuation,
+    check_same_run,
+    open_start,
+    refuse_foreign_folder,
+    with_model_changes,
+)
+from clipmill.run.run_data import survey_data
+from clipmill.run.run_length import epoch_samples
 from clipmill.run.takeover import check_takeover, with_their_lengths
 from clipmill.schedules import Cadence, Schedule
 from clipmill.sources.shard_set import NeedsDownloadError, dry_run
-from clipmill.terminal import log
+from clipmill.terminal import log, without_repeats
 
 # DataComp's best subsets are a tenth of their pools, and are seen about ten times.
 _MOST_PASSES_AT_A_SCALE = 20
@@ -44,6 +57,8 @@ _EVALUATED = ("val_data", "zeroshot_data", "imagenet_val", "imagenet_v2")
 
 @dataclass(frozen=True)
 class RunPlan:
+    """Of the phase that the launch is in. A run without `phases:` has only one."""
+
     config: TrainConfig  # with nothing left open
     recipe: Recipe
     folder: RunFolder
@@ -57,11 +72,42 @@ class RunPlan:
     start: Start
     best_metric: str | None  # without its prefix
     survey: dict[str, str]  # the recipe's lines about the data
+    run_config: TrainConfig  # the whole run's, as in `config.yaml`
+    course: Course
+    number: int  # of the phase, from 0
+    takes_over: bool  # from the checkpoint of a parent or of the phase before, which may have had other sizes
     unopened: str = ""  # what a dry run says of evaluations that it could not open
+    later: Sequence["RunPlan"] = ()  # the phases to come, as yet without their checkpoints
+
+    @property
+    def phase(self) -> Phase:
+        return self.course.phases[self.number]
+
+    @property
+    def orders(self) -> list[DataOrder]:
+        return self.course.orders[: self.phase.order_count]
 
     @property
     def first_step(self) -> int:
-        return self.checkpoint.step if self.checkpoint else self.start.step
+        return self.checkpoint.step if self.checkpoint else self.start.step or self.phase.first_step
+
+    @property
+    def is_branch(self) -> bool:
+        return self.takes_over and self.checkpoint is not None and not self.resumes_own_checkpoint
+
+    @property
+    def change(self) -> Change | None:
+        """With which the checkpoint is restored."""
+        if not (self.takes_over and self.checkpoint):
+            return None
+        return Change(self.checkpoint.facts.model["preprocess_cfg"]["size"], self.config.keep_text_positions)
+
+    def next_phase(self, checkpoint: Checkpoint | None) -> "RunPlan":
+        return replace(self.later[0], checkpoint=checkpoint, later=self.later[1:])
+
+    def sampler(self, world: World) -> Sampler:
+        """Every rank calls this."""
+        return continued_sampler(self.data, self.config, self.orders, self.phase.sample_offset, world)
 
     @property
     def resumes_own_checkpoint(self) -> bool:
@@ -69,30 +115,30 @@ class RunPlan:
 
     @property
     def total_samples(self) -> int:
-        return self.schedule.total_steps * self.split.global_size
+        return self.course.total_samples
+
+    @property
+    def samples_in_this_order(self) -> int:
+        """Up to the end of the phase."""
+        return self.phase.samples_at(self.phase.last_step) - self.orders[-1].first_sample
 
     @property
     def passes(self) -> float:
-        return self.total_samples / len(self.data.source)
+        """Over this data, up to the end of the phase."""
+        return (self.phase.samples_at(self.phase.last_step) - first_sample_of_data(self.orders)) / len(self.data.source)
 
     @property
     def source_passes(self) -> list[float]:
-        return [
-            self.total_samples * share / size for share, size in zip(self.data.shares, self.data.sizes, strict=True)
-        ]
+        samples = self.samples_in_this_order
+        return [samples * share / size for share, size in zip(self.data.shares, self.data.sizes, strict=True)]
 
     def every_epochs(self, epochs: int) -> Cadence:
-        return Cadence(
-            epochs * epoch_samples(self.config, len(self.data.source), self.total_samples), self.split.global_size
-        )
-
-    @property
-    def saving_cadence(self) -> Cadence:
-        return self.every_epochs(self.config.save_frequency or bool(self.config.num_checkpoints))
+        period = epochs * epoch_samples(self.config, len(self.data.source), self.total_samples)
+        return cadence_of(period, self.config, self.phase, self.course.orders)
 
     @property
     def ramp(self) -> Ramp | None:
-        return augmentation_ramp(self.config, self.data)
+        return augmentation_ramp(self.config, self.data, self.course, self.phase)
 
     @property
     def side_files(self) -> dict[str, bytes]:
@@ -154,16 +200,24 @@ class RunPlan:
             f"; {self.first_step:,} done in {saved.path}" if (saved := self.checkpoint or self.start.theirs) else ""
         )
         is_blended = config.alpha not in (None, 1)
+        steps = f"steps {self.phase.first_step + 1:,} to {self.phase.last_step:,}"
+        passes = f"with {self.passes:.3g} pass(es) over this data by step {self.phase.last_step:,}"
+        passes = f"which is {self.passes:.3g} pass(es)" if self.course.is_plain else passes
         return {
             "run folder": str(self.folder.path),
+            **(
+                {"continues": f"{parent.checkpoint}, at step {parent.step:,}"} if (parent := self.course.parent) else {}
+            ),
+            **({"phase": f"{self.number + 1} of {len(config.phases)}, {steps}"} if config.phases else {}),
             "model": config.model,
             "data": f"{len(source):,} samples{shards}, read {reading}",
             **(source_lines if len(source_lines) > 1 else {}),
+            **({"position": self._describe_position()} if len(self.orders) > 1 else {}),
             **self.survey,
             "batch": f"{split.global_size:,} over {split.world_size} rank(s): {sizes} each, "
             f"in {split.micro_batches} micro-batch(es) of up to {split.largest_micro_batch}",
             "memory": self.memory.describe() + split.describe_memory_use(),
-            "steps": f"{schedule.total_steps:,}, which is {self.passes:.3g} pass(es){resumed}",
+            "steps": f"{schedule.total_steps:,}, {passes}{resumed}",
             "loss": self.loss,
             "optimizer": f"{optimizer}, lr {config.lr:g} ({schedule.name}, warm-up {schedule.warmup:,}), {settings}",
             **({"augmentation": self.ramp.describe()} if self.ramp else {}),
@@ -173,72 +227,108 @@ class RunPlan:
             **({"average": f"of the weights, with decay {config.ema_decay:g}"} if config.ema_decay else {}),
         }
 
+    def _describe_position(self) -> str:
+        known = {name for order in self.orders[:-1] for name in order.ids}
+        states = ["goes on where it was" if name in known else "is new to the run" for name in self.orders[-1].ids]
+        return "; ".join(f"source {number} {state}" for number, state in enumerate(states, start=1))
+
 
 def plan_run(
     config: TrainConfig, recipe: Recipe, folder: RunFolder, world: World, world_size: int | None = None
 ) -> RunPlan:
-    """For `world_size` ranks, by default the ones present. Writes nothing but indexes."""
+    """For `world_size` ranks, by default the ones present. Writes nothing but indexes.
+
+    The options are resolved, unless some are to come from the run that `--continue-from` names.
+    """
     world_size = world_size or world.size
-    if recipe.own_model:
-        architecture = recipe.own_model.read_architecture(config)
-    else:
-        architecture = read_architecture(config, siglip=bool(config.siglip), cache_dir=config.cache_dir)
-    config = config.model_copy(update={"siglip": is_siglip(architecture) if config.siglip is None else config.siglip})
-    loss = recipe.choose_loss(config, architecture)
     start, checkpoint = open_start(config, folder, world)
-    asked_epoch = config.train_num_samples
-    config, kept = with_their_lengths(config, start.theirs, checkpoint, world_size)
-    start = replace(start, kept=kept)
-    if checkpoint:
-        config = with_stored_order(config, checkpoint.facts.config)
-    data, held_out = open_split_data(config, recipe, world)
-    data.start_at(config.seed, checkpoint.step if checkpoint else start.step)
+    outset, checkpoint = find_outset(config, folder, checkpoint, world)
+    if config.continue_from:
+        config = completed(config, outset.parent)
+        recipe = find_recipe(config)
+    with without_repeats(log):
+        first, *others = phase_configs(config, recipe.options)
+        asked_epoch, resumed = first.train_num_samples, checkpoint if outset.is_resumed else None
+        first, kept = with_their_lengths(first, start.theirs, resumed, world_size)
+        start = replace(start, kept=kept)
+        opened = open_phases([first, *others], recipe, outset, world, world_size)
+        if checkpoint and outset.before and outset.is_branch:
+            start = Start(origin=checkpoint.facts.origin)
+            at_its_sizes = with_model_changes(opened[0].config, checkpoint.facts.config)
+            check_continuation(opened[0].config, architecture_of(at_its_sizes, recipe), checkpoint)
+            before = with_sources_told_apart(outset.before, checkpoint, opened[0].data, recipe, world)
+            outset = replace(outset, before=before)
+        course = lay_out(config, opened, outset)
+        if checkpoint and outset.is_resumed:
+            own, architecture, _, data, _ = opened[0]
+            check_same_run(own, data.describe(), architecture, course.phases[-1].last_step, checkpoint)
+        if checkpoint:
+            mention_changed_ema(opened[0].config.ema_decay, checkpoint)
+        else:
+            locate_weights(config.model, config.pretrained)
+            _mention_similar_runs(folder)
+        mention_unused_lengths(config, course)
+        if start.theirs:
+            if others and start.step >= course.phases[0].last_step:
+                raise InputError(f"The first phase includes open_clip's {start.step:,} steps. Make it longer.")
+            epoch = asked_epoch or len(opened[0].data.source)
+            check_takeover(start.theirs, opened[0].config, course.phases[0].schedule, epoch)
 
-    if config.global_batch_size is None:
-        config = config.model_copy(update={"batch_size": config.batch_size or DEFAULT_BATCH_SIZE})
-    if checkpoint:
-        config = adopt_stored_options(config, checkpoint)
-    global_size = config.global_batch_size or (config.batch_size or 0) * world_size * config.accum_freq
-    read_run = config.read_run or data.usual_read_run(global_size)
-    config = config.model_copy(update={"global_batch_size": global_size, "read_run": read_run})
-    config = with_chosen_order(config, data, world_size)
+        run = _Run(config, recipe, folder, course, world, world_size)
+        plans = [_plan_phase(run, opened[0], outset.number, start, checkpoint, outset.is_branch)]
+        for number, each in enumerate(opened[1:], start=outset.number + 1):
+            plans.append(
+                _plan_phase(run, each, number, Start(origin=start.origin, kept=start.kept), None, takes_over=True)
+            )
+    return replace(plans[0], later=tuple(plans[1:]))
 
-    split, memory = fit_batch(config, recipe, world, world_size, checkpoint.facts if checkpoint else None)
-    schedule = schedule_of(config, global_size, len(data.source))
-    if checkpoint:
-        check_same_run(config, data.describe(), architecture, schedule.total_steps, checkpoint)
-        mention_changed_ema(config.ema_decay, checkpoint)
-    else:
-        locate_weights(config.model, config.pretrained)
-        _mention_similar_runs(folder)
-    try:
-        evaluations, unopened = [*recipe.open_evaluations(config, world), *held_out], ""
-        best, tasks = _best_metric(config, evaluations, recipe.best_metric), len(evaluations)
-    except NeedsDownloadError as error:
-        evaluations, unopened = held_out, f"checked only when training starts: {error}"
-        best, tasks = None, len(held_out) + len(changed_among(config, _EVALUATED))
-    advise(config, recipe, architecture, data, split, tasks, world)
-    if start.theirs:
-        check_takeover(start.theirs, config, schedule, asked_epoch or len(data.source))
-    seen = schedule.total_steps * global_size
-    survey = world.on_main(lambda: survey_data(config, recipe, data, evaluations, checkpoint, seen))
+
+class _Run(NamedTuple):
+    config: TrainConfig
+    recipe: Recipe
+    folder: RunFolder
+    course: Course
+    world: World
+    world_size: int
+
+
+def _plan_phase(
+    run: _Run, opened: OpenPhase, number: int, start: Start, checkpoint: Checkpoint | None, takes_over: bool
+) -> RunPlan:
+    (config, architecture, loss, data, held_out), recipe, world = opened, run.recipe, run.world
+    phase, resumed = run.course.phases[number], None if takes_over else checkpoint
+    data.start_at(config.seed, checkpoint.step if checkpoint else start.step or phase.first_step)
+    with in_phase(config, number):
+        split, memory = fit_batch(config, recipe, world, run.world_size, resumed.facts if resumed else None)
+        try:
+            evaluations, unopened = [*recipe.open_evaluations(config, world), *held_out], ""
+            best, tasks = _best_metric(config, evaluations, recipe.best_metric), len(evaluations)
+        except NeedsDownloadError as error:
+            evaluations, unopened = held_out, f"checked only when training starts: {error}"
+            best, tasks = None, len(held_out) + len(changed_among(config, _EVALUATED))
+        advise(config, recipe, architecture, data, split, tasks, world)
+        survey = world.on_main(lambda: survey_data(config, recipe, data, evaluations, resumed, phase.samples))
     plan = RunPlan(
         config,
         recipe,
-        folder,
+        run.folder,
         data,
         split,
         memory,
-        schedule,
+        phase.schedule,
         loss,
         evaluations,
         checkpoint,
         start,
         best,
         survey,
+        run.config if config.phases else config,
+        run.course,
+        number,
+        takes_over,
         unopened,
     )
-    cache_indexed_shards(config, data, plan.total_samples, world_size)
+    cache_indexed_shards(config, data, plan.samples_in_this_order, run.world_size)
     _warn_of_poor_choices(plan)
     return plan
 
@@ -248,20 +338,10 @@ def plan_alone(config: TrainConfig, world_size: int) -> RunPlan:
     has_gpu = config.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", 0) if has_gpu or (config.device_memory and config.device != "cpu") else "cpu"
     folder = RunFolder.of(config)
+    refuse_own_parent(config, folder)
     refuse_foreign_folder(config, folder)
     with dry_run():
         return plan_run(config, find_recipe(config), folder, World(torch.device(device)), world_size)
-
-
-def augmentation_ramp(config: CommonOptions, data: TrainingData) -> Ramp | None:
-    if config.aug_ramp_start is None and config.aug_ramp_epochs is None:
-        return None
-    batch_size = resolved(config.global_batch_size)
-    total = total_steps(config, batch_size, len(data.source)) * batch_size
-    epoch = epoch_samples(config, len(data.source), total)
-    first = (config.aug_ramp_start or 0) * epoch
-    last = total if config.aug_ramp_epochs is None else first + config.aug_ramp_epochs * epoch
-    return Ramp(first, last, batch_size)
 
 
 def format_summary(lines: dict[str, str]) -> list[str]:
@@ -286,10 +366,12 @@ def _best_metric(config: EvaluationOptions, evaluations: Sequence[Evaluation], d
 
 def _warn_of_poor_choices(plan: RunPlan) -> None:
     config, schedule, samples = plan.config, plan.schedule, len(plan.data.source)
-    if schedule.warmup > schedule.total_steps:
+    if schedule.warmup > schedule.length:
+        whole = f"phase {plan.number + 1}" if schedule.last_step else "the run"
+        highest = schedule(schedule.first_step + schedule.length - 1)
         log.warning(
-            f"The warm-up ({schedule.warmup:,} steps) is longer than the run ({schedule.total_steps:,}), so the rate "
-            f"reaches only {schedule(schedule.total_steps - 1):.1e} of --lr {config.lr:g}. Lower --warmup."
+            f"The warm-up ({schedule.warmup:,} steps) is longer than {whole} ({schedule.length:,}), so the rate "
+            f"reaches only {highest:.1e} of --lr {config.lr:g}. Lower --warmup."
         )
     if plan.ramp and not plan.ramp(schedule.total_steps - 1):
         log.warning(f"The run ends before --aug-ramp-start {config.aug_ramp_start:g}, so nothing is ever augmented.")

@@ -49,7 +49,7 @@ def rescore_checkpoints(plan: RunPlan, parts: BuiltRun, workspace: Workspace | N
         checkpoint.local.release()
         if workspace:
             workspace.metrics.amend(step, {PREFIX + name: score for name, score in scores.items()})
-    plan.checkpoint.restore(state)
+    plan.checkpoint.restore(state, plan.change)
     world.gather(None)
 
 
@@ -64,4 +64,5 @@ def _candidates(plan: RunPlan, workspace: Workspace) -> dict[int, Place]:
     """The checkpoints that are still there, of steps that were scored."""
     saved = {step: store.path_of(step) for store in reversed(workspace.stores) for step in store.steps()}
     lines = (line for line in workspace.metrics.entries() if f"{PREFIX}{plan.best_metric}" in line)
-    return {line["step"]: saved[line["step"]] for line in lines if line["step"] in saved}
+    steps = [line["step"] for line in lines if plan.course.number_at(line["step"]) == plan.number]  # of this model
+    return {step: saved[step] for step in steps if step in saved}

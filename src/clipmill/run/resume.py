@@ -14,6 +14,8 @@ from clipmill.checkpoint.discovery import ALONE, open_named, open_newest
 from clipmill.checkpoint.foreign import foreign_checkpoints
 from clipmill.checkpoint.open_clip_state import OpenClipState
 from clipmill.checkpoint.store import BEST
+from clipmill.config.course import Course
+from clipmill.config.phases import FIXED_FOR_GOOD, FIXED_UNDER_LORA, MODEL_CHANGES, phase_configs
 from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
 from clipmill.contracts import Json
 from clipmill.data.order_options import with_stored_order
@@ -22,17 +24,18 @@ from clipmill.errors import InputError, listing
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_model
 from clipmill.models.weights import digest_of, weights_file
-from clipmill.options.base import flag_of, names_where, resolved
+from clipmill.options.base import RawOptions, flag_of, names_where, resolved, validated
 from clipmill.options.common import CommonOptions, ModelOptions
+from clipmill.recipes.lookup import find_recipe
+from clipmill.run.course import course_of
 from clipmill.run.folder import RunFolder
+from clipmill.run.parent import completed
 from clipmill.run.takeover import EPOCH_OF_OPEN_CLIP, newest_of_theirs, open_theirs
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log
 
 # With other values of these, the steps to come would not be this run's.
 _FIXED = names_where(TrainConfig, "fixed")
-# These decide where the adapters are.
-_FIXED_UNDER_LORA = ("unfreeze_blocks", *(name for name in DEFINING_OPTIONS if name.startswith("lock_")))
 # These are judged by what they lead to, so that data and models may move.
 _JUDGED_BY_RESULT = (
     *("train_data", "data_root", "subset", "caption_table", "caption_table_key", "train_data_upsampling_factors"),
@@ -82,7 +85,7 @@ def open_start(config: TrainConfig, folder: RunFolder, world: World) -> tuple[St
         own and own.facts.origin == config.resume and EPOCH_OF_OPEN_CLIP in own.facts.data
     )
     # The same command again must not throw away what its first launch has done since.
-    if own and own.facts.origin == config.resume and not (is_inside and _changed_settings(config, own)):
+    if own and own.facts.origin == config.resume and not (is_inside and _changed_settings(_of_phase(config, own), own)):
         log.info(f"this run has already started from {path}, and goes on from its own checkpoint")
         return Start(origin=config.resume), own
     refusal = InputError(
@@ -110,7 +113,7 @@ def open_start(config: TrainConfig, folder: RunFolder, world: World) -> tuple[St
 def adopt_stored_options(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
     """Options that were left open keep the values that the first launch gave them."""
     stored = checkpoint.facts.config
-    names = [name for name in ("global_batch_size", "read_run") if getattr(config, name) is None]
+    names = [name for name in ("global_batch_size", "read_run", "siglip") if getattr(config, name) is None]
     return with_stored_order(config, stored).model_copy(update={name: stored[name] for name in names})
 
 
@@ -121,23 +124,27 @@ def check_same_run(
     total_steps: int,
     checkpoint: Checkpoint,
 ) -> None:
-    facts, changed = checkpoint.facts, _changed_settings(config, checkpoint)
-    fixed = [*_FIXED, *_FIXED_UNDER_LORA] if config.lora_rank else _FIXED
-    conflicts = [changed.pop(name) for name in fixed if name in changed]
-    for name in ("pretrained", "tokenizer") if config.pretrained else ("tokenizer",):
-        before, now = facts.config.get(name), getattr(config, name)
-        if os.path.basename(before or "") != os.path.basename(now or ""):
-            conflicts.append(f"{flag_of(name)} was {before}, and is now {now}")
-    conflicts += describe_data_change(facts.data, data)
-    conflicts += _differences(facts.model["model_cfg"], architecture, "the model's ")
-    _refuse_conflicts(conflicts, checkpoint)
+    changed = _changed_settings(config, checkpoint)
+    conflicts = _conflicts(config, _FIXED, changed, architecture, checkpoint)
+    _refuse_conflicts([*conflicts, *describe_data_change(checkpoint.facts.data, data)], config, checkpoint)
     if changed and checkpoint.step >= total_steps:
         raise InputError(
             f"{checkpoint.path} has no steps left to take with the changed options:{listing(list(changed.values()))}\n"
-            "Give a new --name for a new run."
+            "Lengthen the run, or give a new --name for a new one."
         )
     if changed:
         log.warning(f"The run goes on with changed options:{listing(list(changed.values()))}")
+
+
+def check_continuation(config: TrainConfig, architecture: Json, checkpoint: Checkpoint) -> None:
+    """`architecture` is the new run's at its parent's sizes, and with its parent's loss."""
+    changed = _changed_settings(config, checkpoint)
+    _refuse_conflicts(_conflicts(config, FIXED_FOR_GOOD, changed, architecture, checkpoint), config, checkpoint)
+    for name in ("train_data", "train_data_upsampling_factors", *MODEL_CHANGES):
+        if (before := checkpoint.facts.config.get(name)) != (now := config.model_dump(mode="json")[name]):
+            changed[name] = f"{flag_of(name)} was {before}, and is now {now}"
+    changes = f", with changed options:{listing(list(changed.values()), len(changed))}" if changed else "."
+    log.info(f"this run continues {checkpoint.path}{changes}")
 
 
 def check_same_start(config: TrainConfig, checkpoint: Checkpoint) -> None:
@@ -145,10 +152,22 @@ def check_same_start(config: TrainConfig, checkpoint: Checkpoint) -> None:
     facts, names = checkpoint.facts, ("vision_model", "text_model") if config.vision_model else ("model",)
     moved = [name for name in names if facts.config.get(name) != getattr(config, name)]
     if moved and facts.start_digest and not (config.pretrained or facts.origin):
-        built = build_start(config, config.cache_dir)
+        built = build_start(with_model_changes(config, course_of(checkpoint).first_model), config.cache_dir)
         if built.weights and digest_of(built.model) != facts.start_digest:
             changes = [f"{flag_of(n)} was {facts.config.get(n)}, and now names other weights" for n in moved]
-            _refuse_conflicts(changes, checkpoint)
+            _refuse_conflicts(changes, config, checkpoint)
+
+
+def rebuild_start(config: TrainConfig, course: Course, cache_dir: str | None) -> tuple[BuiltModel, str]:
+    """The starting weights at today's sizes, and their digest at the sizes of step 1."""
+    built, at_first = build_start(config, cache_dir), with_model_changes(config, course.first_model)
+    is_unchanged = all(getattr(at_first, name) == getattr(config, name) for name in MODEL_CHANGES)
+    return built, digest_of((built if is_unchanged else build_start(at_first, cache_dir)).model)
+
+
+def with_model_changes(config: TrainConfig, stored: RawOptions) -> TrainConfig:
+    sizes = validated(CommonOptions, {name: stored.get(name) for name in MODEL_CHANGES}, {})
+    return config.model_copy(update={name: getattr(sizes, name) for name in MODEL_CHANGES})
 
 
 def build_start(config: CommonOptions, cache_dir: str | None) -> BuiltModel:
@@ -173,10 +192,10 @@ def check_pretrained(path: str | None, built: BuiltModel) -> None:
             log.warning(f"The weights in {path} were trained with other settings. {cure}:{listing(differences)}")
 
 
-def check_same_preprocessing(preprocess: Json, checkpoint: Checkpoint) -> None:
-    _refuse_conflicts(
-        list(_differences(checkpoint.facts.model["preprocess_cfg"], preprocess, "the images' ")), checkpoint
-    )
+def check_same_preprocessing(preprocess: Json, config: TrainConfig, checkpoint: Checkpoint) -> None:
+    """The size is part of the architecture, which has been compared."""
+    before = checkpoint.facts.model["preprocess_cfg"] | {"size": preprocess["size"]}
+    _refuse_conflicts(list(_differences(before, preprocess, "the images' ")), config, checkpoint)
 
 
 def describe_data_change(before: Json, now: Json) -> list[str]:
@@ -209,24 +228,53 @@ def _description_beside(path: str) -> Json | None:
     return checkpoint.facts.model if checkpoint else None
 
 
+def _of_phase(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
+    """The options that are now given for the checkpoint's phase."""
+    course = course_of(checkpoint)
+    config = completed(config, course.parent)
+    return phase_configs(config, find_recipe(config).options)[: course.number_at(checkpoint.step) + 1][-1]
+
+
+def _conflicts(
+    config: TrainConfig, fixed: list[str], changed: dict[str, str], architecture: Json, checkpoint: Checkpoint
+) -> list[str]:
+    """This takes them out of `changed`."""
+    facts, fixed = checkpoint.facts, [*fixed, *FIXED_UNDER_LORA] if config.lora_rank else fixed
+    conflicts = [changed.pop(name) for name in fixed if name in changed]
+    for name in ("pretrained", "tokenizer") if config.pretrained else ("tokenizer",):
+        before, now = facts.config.get(name), getattr(config, name)
+        if os.path.basename(before or "") != os.path.basename(now or ""):
+            conflicts.append(f"{flag_of(name)} was {before}, and is now {now}")
+    return [*conflicts, *_differences(facts.model["model_cfg"], architecture, "the model's ")]
+
+
 def _changed_settings(config: TrainConfig, checkpoint: Checkpoint) -> dict[str, str]:
     before = {"views": None, **checkpoint.facts.config}  # release 0.1.0 had no views
     now = adopt_stored_options(config, checkpoint).model_dump(mode="json")
     if config.max_steps or config.total_samples:
         now["epochs"] = before["epochs"]  # it has no effect
     return {
-        name: f"{flag_of(name)} was {before[name]}, and is now {now[name]}"
+        name: "the phases differ" if name == "phases" else f"{flag_of(name)} was {before[name]}, and is now {now[name]}"
         for name in (*DEFINING_OPTIONS, *(config.model_extra or ()))
         if name not in _JUDGED_BY_RESULT and before.get(name, now[name]) != now[name]
     }
 
 
-def _refuse_conflicts(conflicts: list[str], checkpoint: Checkpoint) -> None:
-    if conflicts:
+def _refuse_conflicts(conflicts: list[str], config: TrainConfig, checkpoint: Checkpoint) -> None:
+    if not conflicts:
+        return
+    is_own = RunFolder.of(config).holds(checkpoint.path)
+    if config.continue_from and not is_own:
         raise InputError(
-            f"Cannot resume {checkpoint.path}, which belongs to a different run:{listing(conflicts)}\n"
-            "Undo that, or give a new --name (with --pretrained and this file to keep the weights)."
+            f"Cannot continue {checkpoint.path}, since these may not change on the way:{listing(conflicts)}\n"
+            "Undo that, or pass this file as --pretrained to keep only its weights."
         )
+    where = "under another --name" if is_own else "in place of --resume"
+    raise InputError(
+        f"Cannot resume {checkpoint.path}, which belongs to a different run:{listing(conflicts)}\n"
+        f"Undo that, or pass this file as --continue-from, {where}, to go on with other data, sizes or a new loss. "
+        "--pretrained would keep only its weights."
+    )
 
 
 def _differences(before: Json, now: Json, prefix: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The length of a run and its learning rate schedule, from the options and the number of samples in the data."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 
 from clipmill.errors import InputError
@@ -15,24 +16,36 @@ def epoch_samples(config: CommonOptions, samples: int, total_samples: int) -> in
     return config.train_num_samples or samples
 
 
+def samples_asked(config: CommonOptions, samples: int) -> int:
+    """The length, unless `--max-steps` gives it."""
+    return config.total_samples or _samples_in(config.epochs, config.train_num_samples or samples)
+
+
 def total_steps(config: CommonOptions, batch_size: int, samples: int) -> int:
-    by_epochs = _steps_in(config.epochs, config.train_num_samples or samples, batch_size)
-    return config.max_steps or (config.total_samples // batch_size if config.total_samples else by_epochs)
+    return config.max_steps or samples_asked(config, samples) // batch_size
 
 
 def schedule_of(config: CommonOptions, batch_size: int, samples: int) -> Schedule:
+    """For a run that does not change on the way."""
     steps = total_steps(config, batch_size, samples)
+    return schedule_over(range(steps), config, batch_size, epoch_samples(config, samples, steps * batch_size))
+
+
+def schedule_over(steps: range, config: CommonOptions, batch_size: int, epoch: int) -> Schedule:
     if not steps:
         raise InputError(f"The run is shorter than one batch of {batch_size:,}. Lengthen it, or lower the batch size.")
+    constant = Schedule("const", config.lr, 0, steps.stop, first_step=steps.start, rewarmup=config.rewarmup)
     if config.skip_scheduler:
-        return Schedule("const", config.lr, 0, steps)
-    cooldown = _steps_in(config.epochs_cooldown or 0, epoch_samples(config, samples, steps * batch_size), batch_size)
-    cooldown = cooldown or config.cooldown_steps or 0
-    warmup = config.warmup if config.warmup_ratio is None else math.ceil(config.warmup_ratio * steps)
-    return Schedule(
-        config.lr_scheduler, config.lr, warmup, steps, cooldown, config.lr_cooldown_end, config.lr_cooldown_power
+        return constant
+    return replace(
+        constant,
+        name=config.lr_scheduler,
+        warmup=config.warmup if config.warmup_ratio is None else math.ceil(config.warmup_ratio * len(steps)),
+        cooldown_steps=_samples_in(config.epochs_cooldown or 0, epoch) // batch_size or config.cooldown_steps or 0,
+        cooldown_end=config.lr_cooldown_end,
+        cooldown_power=config.lr_cooldown_power,
     )
 
 
-def _steps_in(epochs: float, epoch: int, batch_size: int) -> int:
-    return math.floor(Fraction(str(epochs)) * epoch / batch_size)  # as typed: 0.29 is not 0.28999...
+def _samples_in(epochs: float, epoch: int) -> int:
+    return math.floor(Fraction(str(epochs)) * epoch)  # as typed: 0.29 is not 0.28999...

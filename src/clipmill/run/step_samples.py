@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from clipmill.checkpoint.discovery import ALONE, open_newest
+from clipmill.config.course import read_course
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
 from clipmill.config.scales import with_scale
 from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Json
+from clipmill.data.continued_sampler import continued_sampler
 from clipmill.data.loader import read_rows
 from clipmill.data.ramp import weakened
 from clipmill.data.views import seed_of_visit
@@ -16,8 +18,8 @@ from clipmill.options.base import RawOptions
 from clipmill.options.import_paths import DATASET, is_import_path, permitted
 from clipmill.options.yaml_files import read_options
 from clipmill.recipes.lookup import find_recipe
+from clipmill.run.course import augmentation_ramp, plain_course
 from clipmill.run.folder import RunFolder
-from clipmill.run.plan import augmentation_ramp
 from clipmill.run.resume import describe_data_change
 from clipmill.run.run_data import open_split_data
 from clipmill.sources.records import Alone, Record
@@ -32,8 +34,12 @@ def list_samples(run: Place, step: int, overrides: RawOptions, allowed: Sequence
     folder = RunFolder(run)
     if not folder.config.is_file():
         raise InputError(f"{run} has no config.yaml. Give a run folder: <output-dir>/<name>.")
+    course = read_course(run)
+    if course and course.parent and step <= course.parent.step:
+        raise InputError(f"Step {step:,} is the parent's: {run} continues {course.parent.checkpoint}. Ask that run.")
     with on_disk(folder.config) as file:
-        config = merge_layers((str(folder.config), read_options(file)), ("", overrides))
+        options = {**course.phase_at(step).options, "phases": None, "epochs": None} if course else read_options(file)
+    config = merge_layers((str(folder.config), options), ("", overrides))
     config = _with_permitted_imports(with_scale(config), overrides, allowed, str(folder.config))
     recipe = find_recipe(config)
     config = resolve(config, recipe.options).model_copy(update={"data_order": config.data_order or "legacy"})
@@ -44,11 +50,16 @@ def list_samples(run: Place, step: int, overrides: RawOptions, allowed: Sequence
     data, _ = open_split_data(config, recipe, Alone())
     if not data.is_exact:
         raise InputError(f"{run} reads its shards in sequence, so which samples a step had cannot be worked out.")
-    newest = open_newest(folder.stores, ALONE, to_resume=False)
-    if newest and (change := describe_data_change(newest.facts.data, data.describe())):
-        raise InputError(f"The samples of {run} cannot be listed: {change[0]}. Point --train-data at the original.")
-    sampler = data.sampler(config)
-    ramp = augmentation_ramp(config, data)
+    newest = None if course else open_newest(folder.stores, ALONE, to_resume=False)
+    change = describe_data_change(newest.facts.data, data.describe()) if newest else []
+    course = course or plain_course(config.model_dump(mode="json"), data.describe())
+    phase = course.phase_at(step)
+    orders = course.orders[: phase.order_count]
+    if change or orders[-1].ids != data.source_ids:
+        reason = change[0] if change else "the data has changed"
+        raise InputError(f"The samples of {run} cannot be listed: {reason}. Point --train-data at the original.")
+    sampler = continued_sampler(data, config, orders, phase.sample_offset, ALONE)
+    ramp = augmentation_ramp(config, data, course, phase)
     in_step = config.model_copy(update={"aug_cfg": weakened(config.aug_cfg, ramp(step - 1) if ramp else 1)})
 
     def describe(record: Record, seed: int) -> Json:

@@ -1,15 +1,18 @@
 """One launch of a run, from its options to its last checkpoint."""
 
+import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from clipmill.checkpoint.background import Background, open_background
+from clipmill.checkpoint.background import open_background
 from clipmill.checkpoint.contents import RunFacts
+from clipmill.checkpoint.discovery import open_named
+from clipmill.config.course import COURSE
 from clipmill.config.layers import merge_layers
-from clipmill.config.resolve import resolve
+from clipmill.config.resolve import resolve, with_name
 from clipmill.config.scales import with_scale
 from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Hook
@@ -31,14 +34,18 @@ from clipmill.hooks.throughput import Throughput
 from clipmill.hooks.train_metrics import MetricsHook
 from clipmill.images.crop import enough_side
 from clipmill.images.decode import is_large_jpeg
-from clipmill.options.base import RawOptions
+from clipmill.options.base import RawOptions, resolved
 from clipmill.options.yaml_files import to_yaml
 from clipmill.recipes.lookup import find_recipe
 from clipmill.recipes.recipe import Recipe
 from clipmill.run.build import BuiltRun, build_run
+from clipmill.run.course import course_of
+from clipmill.run.dry_run import try_later_data
 from clipmill.run.export_model import export_run
 from clipmill.run.folder import RunFolder
 from clipmill.run.launch_report import leave_gallery, leave_report, reported_launch
+from clipmill.run.parent import copy_parents_metrics, refuse_own_parent
+from clipmill.run.phase_trials import try_later_models
 from clipmill.run.plan import RunPlan, format_summary, plan_run
 from clipmill.run.rescore import best_definition, rescore_checkpoints
 from clipmill.run.resume import refuse_foreign_folder
@@ -71,18 +78,18 @@ def train(config: TrainConfig | RawOptions, *, on_save: Callable[[Place], object
     show_logs()
     config = with_scale(config if isinstance(config, TrainConfig) else merge_layers(("", config)))
     recipe = find_recipe(config)
-    config = resolve(config, recipe.options)
+    config = with_name(config) if config.continue_from else resolve(config, recipe.options)
     check_loggers(config)
     stop = StopHook(config.stop_after_step, config.max_train_minutes)
     with (
         ExitStack() as signals,  # outermost, so that a repeated signal cannot spoil a clean exit
         join_world(config.device, config.dist_backend, config.no_set_device_rank, config.rank_timeout) as world,
-        cuda_kernels(world.device, deterministic=config.deterministic),
         Trainer(world, stop, on_save) as trainer,
     ):
         trainer.make_plan(config, recipe)
         if trainer.has_work():
             trainer.build()
+            trainer.try_later_phases()
             # Until here a signal ends the process at once, since there is nothing to save.
             signals.enter_context(stop.catching_signals())
             result = trainer.fit()
@@ -97,7 +104,6 @@ class Trainer(ExitStack):
 
     plan: RunPlan  # set by `make_plan`
     parts: BuiltRun  # set by `build`
-    background: Background  # set by `fit`
 
     def __init__(self, world: World, stop: StopHook, on_save: Callable[[Place], object] | None) -> None:
         super().__init__()
@@ -106,31 +112,34 @@ class Trainer(ExitStack):
         self.on_save = on_save
         self.workspace: Workspace | None = None  # only the main rank writes to the run folder
         self.log_metrics: LogMetrics = lambda step, values: None
-        self.steps = range(0)  # those of this launch
-        self.was_evaluated = False  # at the step that this launch starts from
+        self.steps = range(0)  # those of this phase in this launch
+        self.was_evaluated = False  # at the step that they start from
 
     def make_plan(self, config: TrainConfig, recipe: Recipe) -> None:
         """Lock the run folder, open the data and the checkpoint, and work out the batch and the schedule."""
         folder = RunFolder.of(config)
 
         def lock_folder() -> None:
+            refuse_own_parent(config, folder)
             refuse_foreign_folder(config, folder)  # before the log is opened there
             self.workspace = self.enter_context(occupy(folder, config.remote_sync_frequency))
 
         self.world.on_main(lock_folder)
         self.enter_context(more_logs(config, folder.path, self.world))
-        self.plan = plan = plan_run(config, recipe, folder, self.world)
-        last = plan.schedule.total_steps
-        if config.stop_after_step is not None:
-            last = min(last, config.stop_after_step)
-        self.steps = range(plan.first_step, last)
+        self._follow(plan := plan_run(config, recipe, folder, self.world))
+        check_loggers(plan.config)
+        self.enter_context(cuda_kernels(self.world.device, deterministic=plan.config.deterministic))
         if plan.checkpoint:
             evaluated = self.world.on_main(lambda: [line["step"] for line in folder.evaluations()])
             self.was_evaluated = plan.first_step in evaluated
+        if plan.later and plan.first_step == plan.phase.last_step and not self.has_work():
+            self._follow(plan.next_phase(plan.checkpoint))
+            self.was_evaluated = True  # this step's scores are those of the phase that took it
 
     def has_work(self) -> bool:
-        is_finished = self.plan.first_step == self.plan.schedule.total_steps
-        owes_last_evaluation = is_finished and self.plan.evaluations and not self.was_evaluated
+        plan = self.plan
+        is_over = plan.first_step == plan.phase.last_step
+        owes_last_evaluation = is_over and plan.evaluations and not self.was_evaluated and not plan.is_branch
         return bool(self.steps or owes_last_evaluation)
 
     def build(self) -> None:
@@ -140,32 +149,71 @@ class Trainer(ExitStack):
             log.info(line)
         log_parameter_groups(self.parts.state.optimizer, self.parts.state.weights.parameters())
 
+    def try_later_phases(self) -> None:
+        """Unless an earlier launch has done so with the same options."""
+        plan = self.plan
+        stored = course_of(plan.checkpoint) if plan.checkpoint and plan.resumes_own_checkpoint else None
+        if plan.later and not (stored and stored.phases[plan.number + 1 :] == plan.course.phases[plan.number + 1 :]):
+            log.info(f"checking the {len(plan.later)} later phase(s)")
+            self.world.on_main(lambda: try_later_data(plan))
+            self.world.on_main(lambda: try_later_models(plan, self.parts.built))
+
     def fit(self) -> RunResult:
-        plan, parts, world, config = self.plan, self.parts, self.world, self.plan.config
+        """Train through the phases. Each begins from the last checkpoint of the one before, as a resumed run does."""
+        world = self.world
         world.gather(None)  # every rank has read the checkpoint
         world.on_main(self._open_for_writing)
-        rescore_checkpoints(plan, parts, self.workspace, world)
+        rescore_checkpoints(self.plan, self.parts, self.workspace, world)
+        ending = self.enter_context(reported_launch(self.plan, self._step, self.workspace, world))
+        while True:
+            with ExitStack() as phase:
+                ending.stop_reason = self._fit_phase(phase)
+                if ending.stop_reason or not self.plan.later:
+                    return self._conclude(ending.stop_reason)
+            self._begin_next_phase()
+
+    def _follow(self, plan: RunPlan) -> None:
+        last, stop = plan.phase.last_step, plan.config.stop_after_step
+        self.plan, self.steps = plan, range(plan.first_step, last if stop is None else min(last, stop))
+
+    def _step(self) -> int:
+        return self.parts.state.step if hasattr(self, "parts") else self.plan.first_step
+
+    def _begin_next_phase(self) -> None:
+        plan = self.plan
+        path = plan.folder.stores[0].path_of(plan.phase.last_step) if self.steps else resolved(plan.checkpoint).path
+        self._follow(plan.next_phase(None))
+        self.was_evaluated = True
+        del self.parts  # two models may not fit
+        torch.compiler.reset()
+        gc.collect()
+        self._follow(plan.next_phase(resolved(open_named(path, self.world))))
+        self.build()
+        self.world.gather(None)
+        self.world.on_main(self._write_side_files)
+
+    def _fit_phase(self, opened: ExitStack) -> str | None:
+        """Returns the reason to stop, if there is one. Its last save is complete once `opened` closes."""
+        plan, parts, world, config = self.plan, self.parts, self.world, self.plan.config
         if plan.checkpoint:
             plan.checkpoint.local.release()
-        ending = self.enter_context(reported_launch(plan, parts.state, self.workspace, world))
-        hooks = self._hooks()
+        hooks = self._hooks(opened)
         update = parts.update
         if every := config.histogram_every_steps:
             watch = Histograms(parts.state.weights.parameters(), self.log_metrics, every, world.is_main)
             update = replace(update, watch=watch)
-        loader = StepLoader(plan.data.source, plan.data.sampler(config), parts.method.transform, plan.ramp)
+        loader = StepLoader(plan.data.source, plan.sampler(world), parts.method.transform, plan.ramp)
         try:
             with loader.stream(self.steps, plan.split.micro_rows(world.rank), config.workers, world.device) as data:
-                ending.stop_reason = run_steps(parts.state, update, data, plan.schedule, hooks, world)
+                reason = run_steps(parts.state, update, data, plan.schedule, hooks, world, plan.phase.last_step)
         except torch.OutOfMemoryError:
             raise ClipmillError(
                 f"A micro-batch of {plan.split.largest_micro_batch} does not fit in the GPU's memory. Pass "
                 f"--grad-checkpointing, or --name {config.name} --global-batch-size {plan.split.global_size} "
                 "with a lower --batch-size."
             ) from None
-        result = self._conclude(ending.stop_reason)
-        self.background.finish()  # the last evaluation may have moved best.pt, which the export reads
-        return result
+        is_at_the_limit = config.stop_after_step is not None and parts.state.step >= config.stop_after_step
+        return reason or ("--stop-after-step" if plan.later and is_at_the_limit else None)
 
     def tidy_up(self) -> RunResult:
         """With no step to take, finish what a killed launch may have left undone."""
@@ -190,24 +238,32 @@ class Trainer(ExitStack):
         """The first change to the run's state, once nothing stands in the launch's way."""
         plan, workspace = self.plan, self.workspace
         assert workspace, "only the main rank writes"
-        workspace.rewind_to(plan.checkpoint)
-        publish_text(workspace.path / plan.folder.config.name, to_yaml(plan.config))
+        workspace.rewind_to(None if plan.is_branch else plan.checkpoint)
+        publish_text(workspace.path / plan.folder.config.name, to_yaml(plan.run_config))
+        if plan.checkpoint and plan.is_branch:
+            copy_parents_metrics(plan.checkpoint, workspace.path)
+        if not plan.course.is_plain or (workspace.path / COURSE).exists():
+            publish_text(workspace.path / COURSE, plan.course.model_dump_json())
+        self._write_side_files()
+        self.log_metrics = self.enter_context(
+            open_loggers(workspace.metrics, plan.run_config, workspace.path, plan.first_step)
+        )
+
+    def _write_side_files(self) -> None:
+        plan, workspace = self.plan, resolved(self.workspace)
         for name, contents in (plan.side_files | self.parts.method.side_files).items():
             with publish(workspace.path / name) as file:
                 file.write(contents)
         if plan.data.left_out:
             write_problems(workspace.path / REJECTED, plan.data.left_out)
         workspace.copy_files()
-        self.log_metrics = self.enter_context(
-            open_loggers(workspace.metrics, plan.config, workspace.path, plan.first_step)
-        )
 
-    def _hooks(self) -> list[Hook]:
+    def _hooks(self, opened: ExitStack) -> list[Hook]:
         """In the order in which they run after a step."""
         plan, parts, world, workspace, config = self.plan, self.parts, self.world, self.workspace, self.plan.config
         batch_size, total = plan.split.global_size, plan.schedule.total_steps
-        checkpoints = self._checkpoint_hook()
-        advance = self.enter_context(progress("training", total, plan.first_step, plain_lines=False))
+        checkpoints = self._checkpoint_hook(opened)
+        advance = opened.enter_context(progress("training", total, plan.first_step, plain_lines=False))
         throughput = Throughput(
             parts.update.grad_cache.stopwatch,
             world,
@@ -218,8 +274,16 @@ class Trainer(ExitStack):
         damaged = workspace.damaged if workspace else None
         hooks = [
             self.stop,
-            DamageHook(damaged, plan.folder.path / DAMAGED, batch_size, config.max_damaged_fraction, world),
-            MetricsHook(self.log_metrics, advance, throughput, config.log_every_n_steps, batch_size, total),
+            DamageHook(damaged, plan.folder.path / DAMAGED, plan.phase.samples_at, config.max_damaged_fraction, world),
+            MetricsHook(
+                self.log_metrics,
+                advance,
+                throughput,
+                config.log_every_n_steps,
+                batch_size,
+                total,
+                plan.phase.sample_offset,
+            ),
             HealthHook(config.log_every_n_steps, config.max_skipped_steps, parts.method.chance_loss(batch_size), total),
             checkpoints,
             self._evaluation_hook(checkpoints),
@@ -228,12 +292,12 @@ class Trainer(ExitStack):
             hooks.append(ProfilerHook(workspace.path if workspace else None, self.steps))
         return hooks
 
-    def _checkpoint_hook(self) -> CheckpointHook:
+    def _checkpoint_hook(self, opened: ExitStack) -> CheckpointHook:
         plan, parts, workspace, config = self.plan, self.parts, self.workspace, self.plan.config
         options, model, data = config.model_dump(mode="json"), parts.built.describe(), plan.data.describe()
         # A checkpoint that needs no other rank is worth any wait.
         patience = None if self.world.is_main and not config.fsdp else config.rank_timeout
-        self.background = self.enter_context(open_background(self.world, patience))
+        course = None if plan.course.is_plain else plan.course.model_dump(mode="json")
         return CheckpointHook(
             stores=workspace.stores if workspace else plan.folder.stores,
             facts=RunFacts(
@@ -243,12 +307,14 @@ class Trainer(ExitStack):
                 asdict(plan.split),
                 plan.start.origin,
                 parts.start_digest,
+                course,
             ),
             options=config,
             is_sharded=config.fsdp,
-            by_epochs=plan.saving_cadence,
+            by_epochs=plan.phase.saving,
+            is_kept_by_default=plan.course.keeps_checkpoint_of,
             evaluations=plan.evaluation_cadences,
-            background=self.background,
+            background=opened.enter_context(open_background(self.world, patience)),
             world=self.world,
             saved_step=plan.first_step if plan.resumes_own_checkpoint else None,
             before_remote_write=workspace.copy_files if workspace else lambda: None,
@@ -269,7 +335,9 @@ class Trainer(ExitStack):
 
         tasks = list(zip(evaluators, plan.evaluation_cadences, strict=True))
         last_evaluated = plan.first_step if self.was_evaluated else None
-        return EvaluationHook(tasks, parts.evaluated_model, self.log_metrics, total, last_evaluated, best, illustrate)
+        return EvaluationHook(
+            tasks, parts.evaluated_model, self.log_metrics, plan.phase.last_step, last_evaluated, best, illustrate
+        )
 
     def _has_large_jpegs(self) -> bool:
         """That are still decoded whole, judging by a few."""

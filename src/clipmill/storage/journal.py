@@ -11,6 +11,7 @@ from clipmill.storage.files import open_stream, publish
 from clipmill.storage.urls import Place
 
 METRICS = "metrics.jsonl"
+PARENT_METRICS = "parent_metrics.jsonl"
 DAMAGED = "damaged.jsonl"
 REJECTED = "rejected.jsonl"
 
@@ -21,7 +22,7 @@ class Journal:
 
     def append(self, step: int, *entries: Mapping[str, object]) -> None:
         with open(str(self.path), "a") as file:
-            file.writelines(_line({"step": step, **entry}) for entry in entries)
+            file.writelines(json_line({"step": step, **entry}) for entry in entries)
 
     def entries(self) -> Iterator[dict[str, Any]]:
         return (entry for entry in read_json_lines(self.path) if isinstance(entry.get("step"), int))
@@ -31,13 +32,13 @@ class Journal:
         with publish(self.path) as file:
             for entry in self.entries():
                 changes = {name: values[name] for name in values if name in entry and entry["step"] == step}
-                file.write(_line(entry | changes).encode())
+                file.write(json_line(entry | changes).encode())
 
     def rewind_to(self, step: int) -> None:
         """Forget the steps that a resumed run will take again."""
         if self.path.exists():
             with publish(self.path) as file:
-                file.writelines(_line(entry).encode() for entry in self.entries() if entry["step"] <= step)
+                file.writelines(json_line(entry).encode() for entry in self.entries() if entry["step"] <= step)
 
 
 def read_json_lines(path: Place) -> Iterator[dict[str, Any]]:
@@ -56,10 +57,10 @@ def read_json_lines(path: Place) -> Iterator[dict[str, Any]]:
 
 def write_problems(path: Place, problems: Iterable[Problem]) -> None:
     with publish(path) as file:
-        file.writelines(_line(problem._asdict()).encode() for problem in problems)
+        file.writelines(json_line(problem._asdict()).encode() for problem in problems)
 
 
-def _line(entry: Mapping[str, object]) -> str:
+def json_line(entry: Mapping[str, object]) -> str:
     """JSON has no NaN, so that is null."""
     not_finite = [key for key, value in entry.items() if isinstance(value, float) and not math.isfinite(value)]
     return json.dumps({**entry, **dict.fromkeys(not_finite)}) + "\n"

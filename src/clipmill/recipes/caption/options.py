@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Self
 
+from clipmill.config.course import options_of_run
 from clipmill.errors import InputError
 from clipmill.options.base import Defaults, Options, option, parameters, refuse_changed, require_together, validated
 from clipmill.options.common import CommonOptions, ModelOptions
@@ -17,7 +18,6 @@ from clipmill.options.values import (
     PositiveCount,
     ProperShare,
 )
-from clipmill.options.yaml_files import read_options
 from clipmill.recipes.shared.options import TokenLossOptions
 
 # Ends the `--model` of a captioner whose encoder comes from elsewhere, so that it only names the run.
@@ -95,7 +95,7 @@ class CaptionOptions(SearchOptions, TokenLossOptions, CommonOptions):
 
 def _model_of_run(run: Path, config: ModelOptions) -> Defaults:
     file = run / "config.yaml"
-    values = {name: value for name, value in read_options(file).items() if name in ModelOptions.model_fields}
+    values = {name: value for name, value in options_of_run(run).items() if name in ModelOptions.model_fields}
     stored = validated(ModelOptions, values, dict.fromkeys(values, str(file)))
     if not (run / _LATEST).is_file():
         raise InputError(f"{run} has no {_LATEST}. Give a run that has saved a checkpoint.")
