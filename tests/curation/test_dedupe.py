@@ -137,6 +137,15 @@ def test_a_leak_takes_all_its_copies_and_captions(captioned, tmp_path):
     assert set(dropped.reason) == {"leak"}
 
 
+def test_a_uid_that_a_leak_shares_is_left_out(tmp_path, logged):
+    vectors, some = random_vectors(3), tmp_path / "some.npy"
+    pool = write(tmp_path / "pool", vectors, uid=[f"{number:032x}" for number in (0, 0, 2)])
+    np.save(some, np.array([(0, 0), (0, 2), (0, 2)], "u8,u8"))
+    assert kept_rows(pool, against=write(tmp_path / "test", vectors[:1]), subset=some) == [2]
+    assert any("1 sample(s)" in line and "repeat an earlier uid" in line for line in logged)
+    assert any("lists each only once" in line for line in logged)
+
+
 def test_it_reads_datacomps_embeddings(tmp_path):
     pd.DataFrame({"uid": [f"{row:032x}" for row in range(3)], "text": "a"}).to_parquet(tmp_path / "a.parquet")
     vectors = random_vectors(2).astype("f2")

@@ -76,6 +76,17 @@ def test_any_column_of_numbers_is_a_score(kept, metadata):
     assert kept("clip_score", "--fraction", 1, "--lower-is-better") == uids_where(score.notna())
 
 
+def test_ties_and_shared_uids_are_warned_of(tmp_path, logged):
+    frame = pandas.DataFrame({"uid": list(map(uid, [0, *range(9)])), "stars": [5] * 8 + [1] * 2, "fine": range(10)})
+    frame.to_parquet(tmp_path / "a.parquet")
+    options = {"metadata_dir": tmp_path, "fraction": 0.3, "num_workers": 0}
+    assert filters.filter("clip_score", tmp_path / "s.npy", score_column="fine", **options) == 4
+    assert not any("exactly" in line or "repeat" in line for line in logged)
+    assert filters.filter("clip_score", tmp_path / "s.npy", score_column="stars", **options) == 8
+    assert any("--fraction 0.3 keeps 80.0%" in line for line in logged)
+    assert any("1 of the kept samples repeat" in line for line in logged)
+
+
 def test_the_text_based_filter(kept, tmp_path):
     """The index is in WordNet's layout. ImageNet-21k has the first synsets of dog, goose and box, but not of idea."""
     senses = {"dog": ["02084071", "00000001"], "goose": ["01855672"], "box": ["02883344"]}

@@ -152,6 +152,15 @@ def test_the_draw_follows_the_probability(pool, table, stream, logged):
         assert counts[5:] == [*({f"{word} {n}": 20} for n in range(5, 19)), {"new 19": 20}]
 
 
+def test_a_column_of_the_old_captions_is_warned_of(pool, tmp_path, logged):
+    rows = [{"uid": uid(n), "text": f"own {n}", "blip2": f"new {n}"} for n in range(19)]
+    pd.DataFrame(rows).to_parquet(table := str(tmp_path / "both.parquet"))
+    drawn(pool, [], caption_table=table, caption_table_key="blip2", max_damaged_fraction=0.1)
+    assert not any("only repeats" in line for line in logged)
+    drawn(pool, [], caption_table=table, max_damaged_fraction=0.1)
+    assert any("only repeats their own captions" in line for line in logged)
+
+
 def test_each_source_has_its_own_table_beside_its_subset(pool, table, tmp_path):
     subset = str(save_uids(tmp_path / "keep.npy", [6, 19]))
     counts = drawn(f"{pool}::{pool}", [0], caption_table=f"{table}::", caption_table_prob=1, subset=f"{subset}::")

@@ -67,7 +67,7 @@ def dedupe(
         samples = _read_samples(folders, checked, vectors, scratch)
         neighbours = Neighbours(vectors, checked.threshold, None if checked.exact else checked.probes)
         outcome = _Outcome.find(samples, neighbours, checked)
-    uids = np.unique(samples["uid"][outcome.kept])
+    uids = _kept_uids(outcome, folders[0].folder)
     if not len(uids):
         log.warning("The subset is empty.")
     save_subset(place_of(checked.output), uids)
@@ -77,6 +77,18 @@ def dedupe(
         write_page(place_of(checked.html), _review(outcome, folders, checked.threshold), folders[0], checked.data)
     exact, near, leaks = np.bincount(outcome.reasons(), minlength=3).tolist()
     return DedupeResult(len(uids), exact, near, leaks, outcome.missed_fraction)
+
+
+def _kept_uids(outcome: "_Outcome", folder: Place) -> Uids:
+    """A subset cannot tell apart the samples that share a uid, so one leak among them takes them all."""
+    uids, leaks = outcome.samples["uid"], outcome.dropped[outcome.reasons() == 2]
+    pool = uids[outcome.samples["folder"] == 0]
+    if repeats := len(pool) - len(np.unique(pool)):
+        log.warning(
+            f"{repeats:,} sample(s) of {folder} repeat an earlier uid. A subset takes only the first sample with a "
+            "uid, even if another was the one kept. A uid that a leak has is left out."
+        )
+    return np.setdiff1d(uids[outcome.kept], uids[leaks])
 
 
 def _check_folders(folders: list[Metadata], options: DedupeOptions) -> None:
@@ -125,7 +137,9 @@ def _read_samples(folders: list[Metadata], options: DedupeOptions, vectors: Vect
             raise InputError(f"{metadata.folder} has no samples{' of --subset' if start else ''}.")
         if not number and subset is not None:
             found = np.unique(np.concatenate([part["uid"] for part in parts]))
-            if absent := len(np.unique(subset)) - len(found):
+            if (distinct := len(np.unique(subset))) < len(subset):
+                log.info(f"note: {options.subset} repeats uids. The result lists each only once.")
+            if absent := distinct - len(found):
                 log.warning(f"{absent:,} uid(s) of {options.subset} are not in {metadata.folder}, and are left out.")
     return np.concatenate(parts)
 

@@ -33,6 +33,7 @@ from clipmill.terminal import log, progress, show_logs, track
 
 Mask = NDArray[np.bool_]
 _ROWS_TO_REVIEW = 1 << 18
+_HARMLESS_TIES = 0.01  # as a share of the pool
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,20 @@ def filter(name: str, save_path: str | os.PathLike[str], **options: object) -> i
     uids = sorted_uids(parts, scratch)
     if not len(uids):
         log.warning("The subset is empty.")
+    elif name not in COMBINATIONS and (repeats := _count_repeats(uids)):
+        log.warning(
+            f"{repeats:,} of the kept samples repeat another's uid. The subset gives the first sample with that uid "
+            "in their place. If they differ, give each a uid of its own."
+        )
     save_subset(output, uids)
     if checked.html and cut:
         write_page(place_of(checked.html), _review(cut, metadata, scratch), metadata, checked.data)
     return len(uids)
+
+
+def _count_repeats(ascending: Uids) -> int:
+    pairs = zip(chunks(ascending[1:]), chunks(ascending[:-1]), strict=True)
+    return sum(int((later == earlier).sum()) for later, earlier in pairs)
 
 
 def _filter(options: FilterOptions, metadata: Metadata, cut: _Cut | None) -> Iterator[Uids]:
@@ -162,6 +173,12 @@ def _cut(options: FilterOptions, metadata: Metadata, scratch: Path) -> _Cut:
     threshold = sign * (np.inf if np.isnan(ranked[place]) else float(ranked[place]))
     end, bound = ("lowest", "most") if lowest else ("top", "least")
     log.info(f"the {end} {options.fraction:.1%} of {len(ranked):,} scores are at {bound} {threshold:.6g}")
+    ties = sum(int((chunk == ranked[place]).sum()) for chunk in chunks(ranked[place + 1 :]))
+    if ties > _HARMLESS_TIES * len(ranked):
+        log.warning(
+            f"Many samples have a {column} of exactly {threshold:.6g}, and all of them pass. So --fraction "
+            f"{options.fraction:g} keeps {(place + 1 + ties) / len(ranked):.1%}. Use --threshold, or a finer score."
+        )
     if unscored := sum(int(np.isnan(chunk).sum()) for chunk in chunks(ranked)):
         log.info(f"note: {unscored:,} samples have no {column}, and are dropped.")
     return _Cut(column, threshold, lowest)

@@ -97,6 +97,8 @@ def _check_choices(layout: str | None, arch: str, store_dtype: str) -> None:
 
 def _check_captions(source: Source, config: TrainConfig) -> None:
     """Pictures alone are fine, unless a flag says where the captions are."""
+    if config.caption_table and config.caption_table_prob < 1 and not config.views:
+        log.info("note: a sample's own caption is scored where it has one. --caption-table-prob 1 scores the new ones.")
     captions, records = Captions.from_options(config), source.read(range(min(len(source), _RECORDS_TO_JUDGE_BY)))
     if any(first_caption(captions, record) for record in records):
         return

@@ -108,7 +108,17 @@ def _joined(source: Source, join: CaptionJoin) -> Source:
 def _coverage(table: str, name: str, source: Source, options: ReadOptions) -> Coverage:
     captions = Captions.from_options(options)
     records: Iterable[Record] = _from_some_shards(source) if isinstance(source, LaneSource) else spot_check(source)
-    found = [(NEW_CAPTIONS in record.members, captions.are_in(record)) for record in records]
+    only_own, only_new = (replace(captions, new_probability=probability) for probability in (0, 1))
+    found, differs = [], []
+    for record in records:
+        found.append((NEW_CAPTIONS in record.members, captions.are_in(record)))
+        if all(found[-1]):
+            differs.append(not set(only_new.all_of(record)) <= set(only_own.all_of(record)))
+    if differs and not any(differs):
+        log.warning(
+            f"For all {len(differs):,} samples of {name} that were compared, {table} only repeats their own captions. "
+            "If the new ones are in another column, name it with --caption-table-key."
+        )
     with_own = sum(has_own for _, has_own in found)
     # In a mixture, such a flag may be meant for another source.
     given = [] if "::" in (options.train_data or "") else changed_among(options, CAPTION_OPTIONS)
