@@ -170,6 +170,13 @@ def test_a_run_resumes_with_a_moved_store_in_a_bucket_but_not_with_another(runs,
     runs.assert_same_bits("whole", "run")
 
 
+def test_samples_takes_a_store_that_has_moved(runs, options, stores, tmp_path, cli):
+    runs.train(teacher_embeddings=shutil.copytree(stores[0], tmp_path / "store"), stop_after_step=1)
+    words = ["samples", runs.output_dir / "run", "--step", 1, "--json"]
+    before = cli(*words)
+    assert cli(*words, "--teacher-embeddings", (tmp_path / "store").rename(tmp_path / "moved")) == before != []
+
+
 def test_what_the_teacher_did_not_see_is_refused(runs, options, teachers, stores, tmp_path, cli):
     def refusal(store=stores[0], **changes):
         return cli(*runs.words(teacher_embeddings=store, **changes), fails=2)

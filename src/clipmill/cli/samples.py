@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--step", type=int, required=True, metavar="K", help="The step, counted from 1, as in metrics.jsonl"
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON line for each sample")
-    add_flags(parser, "train_data", "caption_table", "index_cache")
+    add_flags(parser, "train_data", "caption_table", "teacher_embeddings", "index_cache")
     add_allow_import(parser)
 
 
