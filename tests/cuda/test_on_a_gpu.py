@@ -198,6 +198,14 @@ def test_a_fitted_step_stays_within_its_estimate(runs, model, gib, recompute):
     assert 0.6 * estimate < peak < estimate < gib * 2**30
 
 
+@pytest.mark.parametrize("more", [{}, {"siglip": True}, {"opt": "muon"}], ids=["clip", "sigmoid", "muon"])
+def test_fast_towers_and_kept_graphs_stay_within_the_estimate(runs, more):
+    options = {"model": "ViT-B-32", "global_batch_size": 512, "batch_size": 64, "precision": "amp_bf16"}
+    [(peak, estimate, split)] = on_ranks(None, peak_and_estimate, runs.options | options | more | {"device_memory": 16})
+    assert split.kept_graphs > 1
+    assert peak < estimate < 16 * 2**30
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_every_recipe_follows_the_cpu_and_exports(runs, tmp_path, classes, job):
     runs.options |= JOBS[job](tmp_path, classes) | {"accum_freq": 2, "deterministic": True}

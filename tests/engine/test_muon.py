@@ -57,11 +57,11 @@ def test_a_run_resumes_to_the_bit_and_moves_to_fsdp(runs, cli):
     assert runs.series("sharded") == pytest.approx(runs.series("unbroken"), rel=1e-3)
 
 
-def counted_step(ranks_share):
-    """One step on five matrices. Returns them, and how many this rank orthogonalised."""
+def counted_step(ranks_share, count):
+    """One step on some matrices. Returns them, and how many this rank orthogonalised."""
     with join_world("cpu") as world, mock.patch.object(muon, "orthogonalised", wraps=orthogonalised) as spy:
         torch.manual_seed(0)
-        matrices = [torch.nn.Parameter(torch.randn(16, 24)) for _ in range(5)]
+        matrices = [torch.nn.Parameter(torch.randn(16, 24)) for _ in range(count)]
         for matrix in matrices:
             matrix.grad = torch.randn(16, 24)
         groups = [{"params": matrices, "muon": True}]
@@ -71,8 +71,9 @@ def counted_step(ranks_share):
         return torch.stack(matrices).detach(), len(spy.call_args.args[0])
 
 
-def test_ranks_share_the_orthogonalization():
-    alone, _ = counted_step(False)
-    results = on_ranks(2, counted_step, True)
-    assert [count for _, count in results] == [3, 2]
+@pytest.mark.parametrize("shares", [[3, 2], [1, 0]])
+def test_ranks_share_the_orthogonalization(shares):
+    alone, _ = counted_step(False, sum(shares))
+    results = on_ranks(2, counted_step, True, sum(shares))
+    assert [count for _, count in results] == shares
     torch.testing.assert_close([matrices for matrices, _ in results], [alone] * 2)

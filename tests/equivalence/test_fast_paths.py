@@ -1,6 +1,7 @@
 """Every fast path, under every way of dividing a step, against the library's own model and a dense loss."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,12 +11,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from clipmill.data.loader import read_rows
 from clipmill.distributed import World
 from clipmill.models.factory import build_model
+from clipmill.run import memory
 from clipmill.towers.lora import add_adapters, merge_adapters
 from clipmill.towers.normalize import Normalize
 from tests.support import published
 from tests.support.gradients import assembled, engine_gradients, first_batches, relative_error
 from tests.support.processes import on_ranks
-from tests.support.samples import TINY_TEXT, TINY_VIT, tiny_model
+from tests.support.samples import TINY_TEXT, TINY_VIT, tiny_model, word_tokenizer
 
 CPU = World(torch.device("cpu"))
 BIDIRECTIONAL = {"no_causal_mask": True, "pool_type": "last", "proj_bias": True}
@@ -46,7 +48,7 @@ OPEN_CLIP = {
     "eva02-post-norm": (timm_tower("eva02_enormous_patch14_clip_224", "token"), {}, {}),
     "perception-encoder": (timm_tower("vit_pe_core_base_patch16_224", "map"), {}, {"custom_text": True}),
 }
-MODELS = [*OPEN_CLIP, "hf-clip", "hf-siglip"]
+MODELS = [*OPEN_CLIP, "hf-clip", "hf-siglip", "bert"]
 PARTLY_FROZEN = {"unfreeze_blocks": 1, "lock_text": True, "lock_text_unlocked_layers": 2}
 # Of the micro-batches, one, some or all keep their graphs.
 ALONE = [{}, {"accum_freq": 3, "kept_graphs": 1}, {"accum_freq": 3, "grad_checkpointing": True}]
@@ -54,6 +56,11 @@ ON_RANKS = [{"accum_freq": 3, "kept_graphs": 2}, {"accum_freq": 2, "kept_graphs"
 
 
 def model_named(name, folder):
+    if name == "bert":
+        bert = str(published.tiny_encoders(folder)["text_model"])
+        word_tokenizer(folder)
+        text = {"hf_model_name": bert, "hf_tokenizer_name": bert, "hf_proj_type": "linear", "context_length": 12}
+        return tiny_model(folder, TINY_VIT, text)
     if name not in OPEN_CLIP:
         return published.tiny_transformers_model(folder, name.removeprefix("hf-"))
     vision, text, settings = OPEN_CLIP[name]
@@ -127,6 +134,15 @@ def block_calls(options):
 )
 def test_only_what_needs_a_replay_gets_one(runs, options, calls):
     assert block_calls(runs.options | {"accum_freq": 4} | options) == calls
+
+
+def test_only_a_share_of_the_blocks_is_recomputed(runs, tmp_path, monkeypatch):
+    options = runs.options | {"model": model_named("vit", tmp_path), "siglip": False}
+    expected, fitting = dense_gradients(options), memory._split_that_fits
+    monkeypatch.setattr(memory, "_split_that_fits", lambda *given: replace(fitting(*given), recomputed_share=0.5))
+    options["grad_checkpointing"] = True
+    assert block_calls(options) == [2, 1, 2, 1]
+    assert_same(*engine_gradients([options]), expected)
 
 
 def test_a_cached_prefix_leaves_the_later_dropout_masks_as_they_were(runs, tmp_path):

@@ -26,7 +26,7 @@ JOBS = {  # the ranks, and the flags
 
 
 def estimate_and_peak(ranks: int, flags: str, shards: str) -> tuple[float, float]:
-    """In GiB, of the largest rank. The second step runs while the first one's checkpoint is written, as it will in any long run."""
+    """In GiB, of the largest rank. The second step runs while the first checkpoint is written."""
     with tempfile.TemporaryDirectory() as logs:
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
         command = [sys.executable, *launcher, "-m", "clipmill", "train", *flags.split()]

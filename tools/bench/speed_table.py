@@ -12,6 +12,7 @@ from tools.bench.end_to_end import Job
 
 SIGLIP = "hf:google/siglip-base-patch16-224"
 _SIGMOID, _CHECKPOINTS = ("--siglip",), ("--grad-checkpointing",)
+_LAST_TWO_BLOCKS, _FIRST_EPOCH = ("--unfreeze-blocks=2", "--lock-text"), ("--no-cache-features",)
 _SIGLIP_FOR_OPEN_CLIP = "timm/ViT-B-16-SigLIP"
 _EXPORTED_CLIP = "hf:CLIP ViT-B/32"
 
@@ -35,7 +36,7 @@ ROWS = {
     "perception-encoder": Row("PE-Core-B-16", 1 / 16, 8, _SIGMOID),
     "eva02": Row("EVA02-B-16", 1 / 16, 8, _SIGMOID),
     "hf-clip": Row(_EXPORTED_CLIP, 1, peer="transformers"),
-    "hf-siglip-unfreeze": Row(SIGLIP, 1 / 16, 8, ("--unfreeze-blocks=2", "--lock-text"), peer="transformers"),
+    "hf-siglip-unfreeze": Row(SIGLIP, 1 / 16, 8, _LAST_TWO_BLOCKS, own_flags=_FIRST_EPOCH, peer="transformers"),
     "hf-siglip-lora": Row(SIGLIP, 1 / 4, own_flags=("--lora-rank=16",), peer="clipmill"),
     "resnet": Row("RN50", 1 / 4),
     "convnext": Row("convnext_base", 1 / 8),

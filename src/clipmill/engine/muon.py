@@ -71,7 +71,12 @@ class MuonWithAdamW(AdamW):
         """Every rank has the same matrices, so each takes a few, and they exchange the results."""
         shares = split_evenly(range(len(matrices)), self.world.size)
         own = shares[self.world.rank]
-        return self.world.gather_rows(orthogonalised(matrices[own.start : own.stop]), list(map(len, shares)))
+        results = orthogonalised(matrices[own.start : own.stop])
+        if len(matrices) >= self.world.size:
+            return self.world.gather_rows(results, list(map(len, shares)))
+        together = torch.zeros_like(matrices)  # gathering would need room for a matrix from every rank
+        together[own.start : own.stop] = results
+        return self.world.sum(together)
 
     def _direction(self, parameter: Tensor, goes_ahead: Tensor) -> Tensor:
         """Nesterov's, whole. It takes the gradient away, so that AdamW passes the parameter by."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -44,6 +45,7 @@ class Footprint(NamedTuple):
     towers: tuple[Activations, ...]  # the image tower first; or one entry for a model with a decoder
     teacher: "Footprint | None" = None  # a frozen model that runs beside it
     is_separable: bool = False  # if so, only one micro-batch at a time has a graph in the image tower
+    most_alike: int = 0  # the values in those of the blocks' trainable parameters that share a shape
 
     def enlarged(self, input_values: int) -> "Footprint":
         """For the image tower alone, on samples of another size. Fused attention keeps no more than other layers."""
@@ -110,7 +112,11 @@ def _measure(skeleton: Skeleton, device: str, options: ModelOptions, device_type
     trainable = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
     parameters = sum(parameter.numel() for parameter in model.parameters())
     input_values = 3 * math.prod(skeleton.image_size)
-    return Footprint(parameters, sum(trainable), max(trainable, default=0), plain[-1].width, input_values, activations)
+    sizes = parameters, sum(trainable), max(trainable, default=0), plain[-1].width, input_values
+    blocks = [block for tower in towers.values() for block in tower.blocks()]
+    shapes = Counter(each.shape for block in blocks for each in block.parameters() if each.requires_grad)
+    most_alike = max((count * shape.numel() for shape, count in shapes.items()), default=0)
+    return Footprint(*sizes, activations, most_alike=most_alike)
 
 
 def _trains(block: nn.Module) -> bool:

@@ -14,6 +14,7 @@ GIB = 1 << 30
 _LIBRARIES = GIB
 _LIVE_TILES = 4
 _LIVE_LARGEST_TENSORS = 3  # while a block runs, forwards or backwards
+_MUON_COPIES = 5  # of the matrices of one shape, which it orthogonalizes together
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class MemoryModel:
     device_memory: int
 
     def peak(self, split: BatchSplit) -> int:
-        return int(_LIBRARIES + self._state(split) + self._batch(split) + self._activations(split))
+        optimizer_step = _MUON_COPIES * 4 * self.footprint.most_alike if self.config.opt == "muon" else 0
+        return int(_LIBRARIES + self._state(split) + self._batch(split) + max(self._activations(split), optimizer_step))
 
     def _state(self, split: BatchSplit) -> int:
         model, config = self.footprint, self.config
