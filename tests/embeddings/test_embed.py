@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import duckdb
@@ -188,6 +189,38 @@ def test_damaged_pictures_are_listed_and_too_many_stop_it(trained, tmp_path, cli
     assert [json.loads(line)["key"] for line in listed] == [f"{number:05}" for number in range(16, 32)]
 
 
+def test_the_damage_limit_is_of_the_whole_data_and_covers_broken_captions(trained, tmp_path, small_parts):
+    members = {n: b"{broken" if n >= 48 else b'{"alt": "a boat"}' for n in range(64)}
+    data = pair_shards(
+        tmp_path / "data", 64, replace={n: {"jpg": pair(n)[1]["jpg"], "json": members[n]} for n in members}
+    )
+    embed = partial(clipmill.embed, trained, data, tmp_path / "store", workers=0, json_text_key="alt")
+    assert embed(max_damaged_fraction=0.25).left_out == 16
+    (tmp_path / "store" / "00000003.parquet").unlink()
+    assert embed(max_damaged_fraction=0.25).left_out == 16
+    with pytest.raises(clipmill.InputError, match="16 samples cannot be read, which is over"):
+        embed()
+
+
+def test_a_source_without_the_mixtures_json_key_keeps_its_texts(trained, tmp_path):
+    alts = {n: {"jpg": pair(n)[1]["jpg"], "json": b'{"alt": "a boat"}'} for n in range(2)}
+    data = f"{pair_shards(tmp_path / 'a', 2, replace=alts)}::{pair_shards(tmp_path / 'b', 2)}"
+    clipmill.embed(trained, data, tmp_path / "store", workers=0, json_text_key="alt")
+    assert list(pd.read_parquet(tmp_path / "store").caption) == ["a boat", "a boat", caption(0), caption(1)]
+
+
+def test_a_tables_rows_name_their_files_and_an_edit_is_noticed(trained, tmp_path):
+    picture(0).save(tmp_path / "p.0.png")
+    (table := tmp_path / "table.csv").write_text("image,caption,price\np.0.png,a hat,1\n")
+    embed = partial(clipmill.embed, trained, table, tmp_path / "store", workers=0, layout="clip-retrieval")
+    embed()
+    assert list(pd.read_parquet(tmp_path / "store" / "_clip_retrieval" / "metadata").image_path) == ["p.0.png"]
+    assert embed().samples == 1
+    table.write_text("image,caption,price\np.0.png,a hat,2\n")
+    with pytest.raises(clipmill.InputError, match="have been changed"):
+        embed()
+
+
 def test_a_store_is_not_mixed_with_anything_else(trained, model, shards, tmp_path, cli):
     def embed(name=trained, data=shards, *more, folder=tmp_path / "store", fails=2):
         return cli("embed", name, "--data", data, "-o", folder, *QUICK, *more, fails=fails)
@@ -237,6 +270,7 @@ def test_submit_checks_and_fills_in_the_script(name, capsys):
     assert f"export CLIPMILL_COMMAND={name}\n" in script
     assert "set -- logs/run --data s3://pool -o 'my store'\n" in script
     assert main([*words, "--batch-size=0"]) == 2
+    assert main([*words, "--overwrite"]) == 2
 
 
 @given(st.integers(1, 2 * 10**10))

@@ -30,7 +30,7 @@ def estimate_and_peak(ranks: int, flags: str, shards: str) -> tuple[float, float
     with tempfile.TemporaryDirectory() as logs:
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
         command = [sys.executable, *launcher, "-m", "clipmill", "train", *flags.split()]
-        command += ["--train-data", shards, "--logs", logs]
+        command += ["--train-data", shards, "--output-dir", logs]
         command += ["--device=cpu", "--max-steps=2", "--save-every-steps=1", "--workers=0", "--report-to=none"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
             assert job.stdout

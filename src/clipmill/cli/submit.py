@@ -71,6 +71,8 @@ def _check(command: str, arguments: argparse.Namespace, nodes: int) -> None:
         evaluation.config_of(arguments)
     elif command in _FILL_A_STORE:
         module_of(command).check(arguments)
+        if arguments.overwrite:
+            raise InputError("--overwrite would start again at every requeue. Delete the store, and leave it out.")
     else:
         reshard.options_of(arguments)
         if nodes > 1 and (arguments.part or arguments.merge or arguments.overwrite):

@@ -28,7 +28,10 @@ from clipmill.terminal import track
 from clipmill.text_files import decode_text
 
 SHOWN = pyarrow.schema(
-    [*((name, pyarrow.string()) for name in ("uid", "key", "caption", "url")), ("record", pyarrow.int64())]
+    [
+        *((name, pyarrow.string()) for name in ("uid", "key", "caption", "url", "source_path")),
+        ("record", pyarrow.int64()),
+    ]
 )
 _EMBEDDINGS = "image_embedding"
 _EMBEDDINGS_AT_ONCE = 4096

@@ -19,6 +19,7 @@ class Hit:
     score: float  # the cosine of its picture with the query
     uid: str
     caption: str | None
+    source_path: str | None  # of its picture, as its table or folder gave it
 
 
 def nearest_pictures(metadata: Metadata, query: Matrix, count: int, threads: int) -> list[Hit]:
@@ -36,4 +37,4 @@ def nearest_pictures(metadata: Metadata, query: Matrix, count: int, threads: int
         best = np.argsort(-scores, kind="stable")[:count]
         rows, scores, start = rows[best], scores[best], start + len(own)
     found = zip(metadata.describe_rows(rows).to_pylist(), scores.tolist(), strict=True)
-    return [Hit(sample["key"], score, sample["uid"], sample["caption"]) for sample, score in found]
+    return [Hit(row["key"], score, row["uid"], row["caption"], row["source_path"]) for row, score in found]

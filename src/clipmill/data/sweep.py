@@ -31,7 +31,7 @@ from clipmill.terminal import log, progress
 Sample = TypeVar("Sample")
 LEFT_OUT = "_left_out"
 _IDENTITY = [("uid", pyarrow.string()), ("key", pyarrow.string()), ("record", pyarrow.int64())]
-_ALLOWANCE = 10  # in a small share, a few damaged samples would exceed any fraction
+_ALLOWANCE = 10  # in a small data set, a few damaged samples would exceed any fraction
 _RECORDS_AHEAD = 4096
 
 
@@ -97,7 +97,7 @@ def sweep(
         log.info(f"{store.folder} has {store.part_count - len(missing):,} of its {store.part_count:,} files already.")
     parts = [missing[place] for place in share_of(len(missing), world)]
     own_count = sum(len(store.records_of(part)) for part in parts)
-    schema, damage = pyarrow.schema([*_IDENTITY, *columns.fields]), _DamageLog(store, own_count, options)
+    schema, damage = pyarrow.schema([*_IDENTITY, *columns.fields]), _DamageLog(store, options)
     loader = _Loader(source, columns, end=store.records_of(parts[-1]).stop if parts else 0)
 
     def batches_of(part: int) -> list[range]:
@@ -152,20 +152,16 @@ class _Loader(Generic[Sample]):
 class _DamageLog:
     """Each part's list is written before the part, so that it covers earlier launches too."""
 
-    def __init__(self, store: Store, own_count: int, options: LoaderOptions) -> None:
+    def __init__(self, store: Store, options: LoaderOptions) -> None:
         self._store, self._folder = store, store.folder / LEFT_OUT
         self._fraction = options.max_damaged_fraction
         self._has_earlier_lists = self._folder.is_dir()
-        self._limit = self._fraction * own_count + (_ALLOWANCE if self._fraction else 0)
+        self._limit = self._fraction * store.info.data.records + (_ALLOWANCE if self._fraction else 0)
         self._count = 0
 
     def add(self, part: int, damaged: Sequence[Damage]) -> None:
         self._count += len(damaged)
-        if self._count > self._limit:
-            raise InputError(
-                f"{self._count:,} samples cannot be read, which is over --max-damaged-fraction {self._fraction}:"
-                f"{listing([each.describe() for each in damaged], 3)}\nRaise the limit to go on without them."
-            )
+        self._refuse_too_many(self._count, [each.describe() for each in damaged])
         path = self._folder / f"{part:08}.jsonl"
         if damaged:
             self._folder.mkdir(exist_ok=True)
@@ -180,11 +176,19 @@ class _DamageLog:
         records = self._store.info.data.records
         if count:
             first = [Damage(**json.loads(line)).describe() for line in read_small(paths[0]).splitlines()[:3]]
+            self._refuse_too_many(count, first)
             message = f"{count:,} of {records:,} samples cannot be read. {self._folder} lists them:{listing(first)}"
             if count == records:
                 raise InputError(message)
             log.warning(message)
         return StoreResult(self._store.folder, records - count, count)
+
+    def _refuse_too_many(self, count: int, examples: Sequence[str]) -> None:
+        if count > self._limit:
+            raise InputError(
+                f"{count:,} samples cannot be read, which is over --max-damaged-fraction {self._fraction}:"
+                f"{listing(examples, 3)}\nRaise the limit to go on without them."
+            )
 
 
 def _storable(text: str) -> str:

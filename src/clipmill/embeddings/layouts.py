@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow
+import pyarrow.compute
 import pyarrow.parquet
 from numpy.typing import NDArray
 
@@ -34,7 +35,7 @@ class Layout:
 
     def write(self, part: int) -> None:
         """The table comes last, so it shows that the part is whole."""
-        rows = self.store.table(part, _COLUMNS)
+        rows = self.store.table(part, [*_COLUMNS, "source_path"])
         images, texts = (self._halves(rows, f"{side}_embedding") for side in ("image", "text"))
         if self.name == "datacomp":
             arrays = {f"{self.arch}_img": images, f"{self.arch}_txt": texts}
@@ -43,6 +44,9 @@ class Layout:
         else:
             _save(self.folder / "img_emb" / f"img_emb_{part:08}.npy", lambda file: np.save(file, images))
             _save(self.folder / "text_emb" / f"text_emb_{part:08}.npy", lambda file: np.save(file, texts))
+            rows = rows.drop_columns("key").append_column(
+                "key", pyarrow.compute.coalesce(rows["source_path"], rows["key"])
+            )
             names = {"key": "image_path", "score": "similarity"}
         table = pyarrow.table({names.get(name, name): rows[name] for name in _COLUMNS if "embedding" not in name})
         _save(self._table_path(part), lambda file: pyarrow.parquet.write_table(table, file))

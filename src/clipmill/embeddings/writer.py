@@ -84,6 +84,8 @@ def _difference(earlier: StoreInfo, now: StoreInfo) -> str | None:
             return f"with {flag_of(name)} {json.dumps(before[name])}" if name in before else f"without {flag_of(name)}"
     if earlier.data.fingerprint != now.data.fingerprint:
         return f"from other data: {earlier.data.records:,} samples of {earlier.data.options['train_data']}"
+    if earlier.data.files != now.data.files:
+        return f"from {earlier.data.options['train_data']}, whose cells or files have been changed or copied since"
     return None
 
 

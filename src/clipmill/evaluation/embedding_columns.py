@@ -21,7 +21,7 @@ from clipmill.errors import ClipmillError, DamagedSampleError
 from clipmill.images.decode import decode_image
 from clipmill.models.built_model import BuiltModel
 from clipmill.options.common import ReadOptions
-from clipmill.sources.captions import Captions, json_fields
+from clipmill.sources.captions import Captions, NoCaptionError, json_fields, non_empty_texts
 from clipmill.sources.records import Record
 from clipmill.sources.sample_keys import picture_id
 from clipmill.towers.dual_encoder import Towers
@@ -58,6 +58,7 @@ class EmbeddingColumns(Columns[Pair]):
             ("picture_id", pyarrow.int64()),
             ("original_width", pyarrow.int32()),
             ("original_height", pyarrow.int32()),
+            ("source_path", pyarrow.string()),
         ]
 
     def read(self, record: Record) -> tuple[Pair, Json]:
@@ -65,7 +66,7 @@ class EmbeddingColumns(Columns[Pair]):
             Image.fromarray(decode_image(record.image, self.max_pixels)),
             first_caption(self.captions, record),
         )
-        row = {"caption": caption, "picture_id": picture_id(record), **_original_size(record, image)}
+        row = {"caption": caption, "picture_id": picture_id(record), **_original_picture(record, image)}
         return (self.pixels(image), caption), row
 
     def collate(self, samples: Sequence[Pair]) -> Batch:
@@ -96,16 +97,17 @@ def finite(embeddings: Tensor) -> NDArray[np.float32]:
 
 
 def first_caption(captions: Captions, record: Record) -> str | None:
-    with suppress(DamagedSampleError):
+    with suppress(NoCaptionError):
         return captions.all_of(record)[0]
     return None
 
 
-def _original_size(record: Record, image: Image.Image) -> dict[str, int]:
-    """img2dataset resizes pictures, and notes how large they were."""
-    own = {"original_width": image.width, "original_height": image.height}
+def _original_picture(record: Record, image: Image.Image) -> Json:
+    """img2dataset resizes pictures, and notes how large they were. Tables, folders and `pack` note their paths."""
+    fields: Json = {}
     with suppress(DamagedSampleError):
         fields = json_fields(record.members)
-        if all(isinstance(fields.get(name), int) and 0 < fields[name] <= _LONGEST_SIDE for name in own):
-            return {name: fields[name] for name in own}
-    return own
+    size = {"original_width": image.width, "original_height": image.height}
+    if all(isinstance(fields.get(name), int) and 0 < fields[name] <= _LONGEST_SIDE for name in size):
+        size = {name: fields[name] for name in size}
+    return size | {"source_path": next(iter(non_empty_texts(fields.get("source_path"))), None)}

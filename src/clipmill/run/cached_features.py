@@ -97,6 +97,8 @@ class CachedFeatures:
                 f"off. With --views 1, the {part.name} would run once for each picture, not {plan.passes:.3g} times. "
                 f"That fixes the augmentation, and takes {_size(choice.size)} on disk for each view"
             )
+        if not config.cache_features and _LEAST_HIT_SHARE * choice.size > self._cache.max_bytes:
+            return f"off: it would take {_size(choice.size)}, far over --feature-cache-gb"
         self._chosen.append(choice)
         return f"outputs of the {part.name}, {_size(output.nbytes)} each: about {_size(choice.size)}"
 

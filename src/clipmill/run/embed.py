@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import get_args
 
 from clipmill.config.train_config import TrainConfig
@@ -15,7 +16,7 @@ from clipmill.embeddings.store import StoredModel, StoreInfo
 from clipmill.embeddings.views import StoredViews
 from clipmill.embeddings.writer import usual_part_size
 from clipmill.engine.precision import compute_dtype, cuda_kernels
-from clipmill.errors import InputError
+from clipmill.errors import DamagedSampleError, InputError
 from clipmill.evaluation.embedding_columns import EmbeddingColumns, first_caption
 from clipmill.evaluation.view_columns import ViewColumns
 from clipmill.options.base import changed_among, flag_of
@@ -100,8 +101,10 @@ def _check_captions(source: Source, config: TrainConfig) -> None:
     if config.caption_table and config.caption_table_prob < 1 and not config.views:
         log.info("note: a sample's own caption is scored where it has one. --caption-table-prob 1 scores the new ones.")
     captions, records = Captions.from_options(config), source.read(range(min(len(source), _RECORDS_TO_JUDGE_BY)))
-    if any(first_caption(captions, record) for record in records):
-        return
+    for record in records:
+        with suppress(DamagedSampleError):
+            if first_caption(captions, record):
+                return
     keys = sorted(captions.keys_in(records[0]) | {*stored_members(records[0].members)})[:20]
     found = f" The first has: {', '.join(keys)}." if keys else ""
     if given := changed_among(config, CAPTION_OPTIONS):

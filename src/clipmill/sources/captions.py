@@ -26,6 +26,10 @@ NEW_CAPTIONS = f"{ADDED}new captions"  # from a caption table
 _OWN_KEYS = f"{ADDED}caption keys"
 
 
+class NoCaptionError(DamagedSampleError):
+    """A sample has none, but is otherwise sound."""
+
+
 @dataclass(frozen=True)
 class Captions:
     members: NeededMembers
@@ -79,7 +83,7 @@ class Captions:
             own = replace(self, members=replace(self.members, target=target), json_fields=fields)
         captions = own._from_json(record, seed) if own.json_fields else own._from_text(record)
         if not captions:
-            raise DamagedSampleError("the caption is empty")
+            raise NoCaptionError("the caption is empty")
         return captions
 
     def keys_in(self, record: Record) -> set[str]:
@@ -115,7 +119,7 @@ class Captions:
         filled = {name: captions for name, captions in texts.items() if captions}
         if not filled:
             wanted, present = ";".join(self.json_fields), ", ".join(list(fields)[:20])
-            raise DamagedSampleError(f"no text under --json-text-key {wanted}; the fields are {present}")
+            raise NoCaptionError(f"no text under --json-text-key {wanted}; the fields are {present}")
         weight_of = dict(zip(self.json_fields, self.field_weights, strict=False))
         weights = [weight_of.get(name, 0) for name in filled]
         choices = list(filled.values())

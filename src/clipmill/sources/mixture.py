@@ -10,7 +10,7 @@ from clipmill.options.per_source import options_by_source
 from clipmill.shards.index import uid_in
 from clipmill.shards.pool import Pool
 from clipmill.shards.samples import with_members
-from clipmill.sources.autodetect import Part, PartOpener, open_pairs
+from clipmill.sources.autodetect import Part, PartOpener, open_pairs, open_with_optional_captions
 from clipmill.sources.caption_join import Coverage, join_caption_tables
 from clipmill.sources.captions import Captions
 from clipmill.sources.file_list import FileList
@@ -35,6 +35,7 @@ class OpenedParts:
     remote_pools: list[Pool]  # which are read by position over a network
     streams: list[Stream | LaneSource]
     coverages: list[Coverage]  # of the sources that have a caption table
+    file_lists: list[FileList]  # the tables and folders, whole
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,13 @@ class WithMembers:
 def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = None) -> OpenedParts:
     """Open and check each source of `--train-data`; apply `--subset`, `--max-train-samples` and `--caption-table`."""
     names, own_options, parts = (options.train_data or "").split("::"), options_by_source(options), []
+    open_part = open_part or open_pairs
     shares_json_key = len(names) > 1 and options.json_text_key and "::" not in options.json_text_key
     for number, name in enumerate(names):
-        if shares_json_key and not open_part:
-            part, own_options[number] = _open_with_any_captions(name, own_options[number], team)
+        if shares_json_key and open_part in (open_pairs, open_with_optional_captions):
+            part, own_options[number] = _open_with_any_captions(name, own_options[number], team, open_part)
         else:
-            part = (open_part or open_pairs)(name, own_options[number], team)
+            part = open_part(name, own_options[number], team)
         parts.append(part)
     sources = with_own_options(parts, own_options, options, team)
     if options.max_train_samples:
@@ -82,6 +84,7 @@ def open_parts(options: ReadOptions, team: Team, open_part: PartOpener | None = 
         [pool for pool in pools if pool.is_remote],
         [source for source in sources if isinstance(source, Stream | LaneSource)],
         coverages,
+        [part for part in parts if isinstance(part, FileList)],
     )
 
 
@@ -153,7 +156,9 @@ def _with_captions(source: Source, captions: Captions) -> Source:
     return WithMembers(source, captions.as_members())
 
 
-def _open_with_any_captions(name: str, options: ReadOptions, team: Team) -> tuple[Part, ReadOptions]:
+def _open_with_any_captions(
+    name: str, options: ReadOptions, team: Team, open_part: PartOpener
+) -> tuple[Part, ReadOptions]:
     """A source that knows nothing of the mixture's `--json-text-key` keeps its text members."""
     by_json, by_text = Captions.from_options(options), options.model_copy(update={"json_text_key": None})
 
@@ -162,12 +167,12 @@ def _open_with_any_captions(name: str, options: ReadOptions, team: Team) -> tupl
 
     refusal, first_try = None, None
     try:
-        if has_captions(first_try := open_pairs(name, options, team), by_json):
+        if has_captions(first_try := open_part(name, options, team), by_json):
             return first_try, options
     except InputError as error:
         refusal = error
     try:
-        part = open_pairs(name, by_text, team)
+        part = open_part(name, by_text, team)
         if not has_captions(part, by_json) and has_captions(part, Captions.from_options(by_text)):
             log.info(f"note: {name} has nothing under --json-text-key, so its captions come from --text-key.")
             return part, by_text

@@ -50,18 +50,17 @@ class FeatureCache:
     def trim(self) -> None:
         """To a bound that has been lowered."""
         with self.locked():
-            self.make_room(0, spare_active=False)
+            self.make_room(0, spare_own=False)
 
-    def make_room(self, wanted: int, *, spare_active: bool = True) -> int:
+    def make_room(self, wanted: int, *, spare_own: bool = True) -> int:
         """Under the lock. Returns the bytes that may be added."""
         files = self._files()
         room = self.capacity() - sum(status.st_size for status in files.values())
         for path in sorted(files, key=lambda path: (path.name in self._own, files[path].st_mtime)):
-            is_active = path.name in self._own or files[path].st_mtime >= self._began
-            if room >= wanted or (is_active and spare_active):
-                break
-            path.unlink(missing_ok=True)
-            room += files[path].st_size
+            is_spared = spare_own if path.name in self._own else files[path].st_mtime >= self._began
+            if room < wanted and not is_spared:
+                path.unlink(missing_ok=True)
+                room += files[path].st_size
         return room
 
     @contextmanager

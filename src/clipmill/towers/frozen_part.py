@@ -152,6 +152,8 @@ class _Writer:
             copied = torch.cuda.Event(blocking=True)
             copied.record()
             in_background(partial(self._write_when, copied, keys, values))
+        else:
+            self._note_once("cannot be written as fast as the GPU computes")
 
     def _write_when(self, copied: torch.cuda.Event, keys: Tensor, values: Tensor) -> None:
         try:
@@ -165,12 +167,15 @@ class _Writer:
         try:
             self._table.write(entries)
         except (OSError, NoRoomError) as error:
-            if not self._has_failed:
-                log.info(
-                    f"note: the feature cache {self._table.path.parent} takes no more ({error}), so some features are "
-                    "computed on every visit. See --feature-cache and --feature-cache-gb."
-                )
-            self._has_failed = True
+            self._note_once(f"takes no more ({error})")
+
+    def _note_once(self, trouble: str) -> None:
+        if not self._has_failed:
+            log.info(
+                f"note: the feature cache {self._table.path.parent} {trouble}, so some features are computed again. "
+                "See --feature-cache and --feature-cache-gb."
+            )
+        self._has_failed = True
 
 
 def _byte_rows(rows: Sequence[bytes | memoryview], width: int) -> Tensor:
