@@ -10,6 +10,7 @@ import clipmill
 from clipmill.errors import InputError
 from clipmill.report.history import read_history
 from clipmill.run.step_samples import list_samples
+from tests.support.pools import make_pool, uid
 from tests.support.runs import Runs
 from tests.support.samples import pair_shards
 
@@ -86,6 +87,20 @@ def test_a_source_that_stays_goes_on_where_it_was(runs, shards, tmp_path, order,
     assert any("source 1 is new to the run; source 2 goes on where it was" in line for line in logged)
     seen = [key for key in keys(runs, "parent", range(1, 4)) + keys(runs, "child", range(4, 9)) if int(key) < 100]
     assert sorted(map(int, seen[:100])) == list(range(100))
+
+
+@pytest.mark.parametrize("order", ["indexed", "lanes"])
+def test_new_captions_do_not_start_a_source_again(runs, tmp_path, order):
+    pool = make_pool(tmp_path / "pool", 48)
+    (tmp_path / "new.csv").write_text("uid,caption\n" + "".join(f"{uid(n)},a new caption\n" for n in range(48)))
+    runs.train("parent", train_data=pool, data_order=order, max_steps=2)
+    go_on(runs, "child", caption_table=tmp_path / "new.csv", max_steps=4)
+    assert len({*keys(runs, "parent", [1, 2]), *keys(runs, "child", [3, 4])}) == 48
+
+
+def test_a_branch_that_cools_down_does_not_warm_up_again(family):
+    go_on(family, "cooled", phases=[{"max_steps": 2, "lr_scheduler": "linear"}])
+    assert list(family.series("cooled", "lr").values()) == pytest.approx([1e-3, 5e-4])
 
 
 def test_an_extended_run_warns_of_the_jump_and_takes_a_new_warmup(family, logged):

@@ -184,6 +184,15 @@ def test_another_run_is_refused(flags, theirs, cli, more, expected):
     assert expected in cli("train", *flags, "--logs", theirs / "runs", *more.split(), "--dry-run", fails=2)
 
 
+def test_phases_keep_their_batch_and_a_new_warmup_begins_at_their_step(flags, theirs, runs, cli, tmp_path):
+    shutil.copytree(theirs / "runs/run", runs.output_dir / "run")
+    (tmp_path / "phases.yaml").write_text("phases: [{max_steps: 4}, {max_steps: 1}]")
+    more = "--batch-size=4", "--lr-scheduler=const", "--rewarmup=2", "--log-every-n-steps=1"
+    cli("train", *flags, "--logs", runs.output_dir, "--config", tmp_path / "phases.yaml", *more)
+    assert runs.series("run", "samples_seen") == {step: SAMPLES * step for step in (3, 4, 5)}
+    assert list(runs.series("run", "lr").values()) == pytest.approx([5e-3, 1e-2, 1e-2])
+
+
 def test_other_settings_are_warned_of(flags, theirs, cli, logged):
     cli("train", *flags, "--logs", theirs / "runs", "--lr", 0.1, "--wd", 0, "--beta2", 0.5, "--dry-run")
     [warning] = [line for line in logged if "other settings than open_clip's" in line]

@@ -48,7 +48,7 @@ def phase_configs(config: TrainConfig, recipe_options: type[Options] | None = No
     for number, phase in enumerate(config.phases):
         with in_phase(config, number):
             _check(phase, config)
-            if number and has_own_schedule(config, number) and phase.keys().isdisjoint(("warmup", "warmup_ratio")):
+            if number and asks_for_no_warmup(config, number):
                 phase = phase | {"warmup": 0}  # the run's warmup belongs to its first steps
             own = resolve(_stacked(below, "", phase), recipe_options)
             configs.append(own.model_copy(update={"phases": config.phases}))
@@ -57,6 +57,10 @@ def phase_configs(config: TrainConfig, recipe_options: type[Options] | None = No
 
 def has_own_schedule(config: TrainConfig, number: int) -> bool:
     return bool(config.phases) and not config.phases[number].keys().isdisjoint(_SCHEDULE_SHAPE)
+
+
+def asks_for_no_warmup(config: TrainConfig, number: int) -> bool:
+    return has_own_schedule(config, number) and config.phases[number].keys().isdisjoint(("warmup", "warmup_ratio"))
 
 
 @contextmanager

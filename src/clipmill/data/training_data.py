@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,7 @@ from clipmill.options.derived import upsampling_factors
 from clipmill.seeds import derive_seed
 from clipmill.shards.pool import Pool
 from clipmill.sources.autodetect import PartOpener
+from clipmill.sources.caption_join import JoinedSource
 from clipmill.sources.held_out import Selection
 from clipmill.sources.lanes import LaneSource
 from clipmill.sources.mixture import open_parts
@@ -59,8 +60,8 @@ class TrainingData:
 
     @cached_property
     def source_ids(self) -> list[str]:
-        """Each is the fingerprint that the source would have as the only one. One that comes again is numbered."""
-        source = self.source
+        """The fingerprint that each source would have alone and without a caption table. Repeats are numbered."""
+        source = _without_caption_tables(self.source)
         whole = source.whole if isinstance(source, Selection) else source
         if len(self.sizes) == 1 or not isinstance(whole, Chain):
             ids = [source.fingerprint] * len(self.sizes)
@@ -121,6 +122,16 @@ class TrainingData:
             **({"joined": dict(self.joined)} if self.joined else {}),
             "sources": dict(zip(self.source_ids, self.sizes, strict=True)),
         }
+
+
+def _without_caption_tables(source: Source) -> Source:
+    if isinstance(source, Selection):
+        return Selection(_without_caption_tables(source.whole), source.numbers)
+    if isinstance(source, Chain):
+        return Chain(list(map(_without_caption_tables, source.parts)))
+    if isinstance(source, LaneSource):
+        return replace(source, join=None)
+    return source.whole if isinstance(source, JoinedSource) else source
 
 
 def open_training_data(config: ReadOptions, team: Team, open_part: PartOpener | None = None) -> TrainingData:

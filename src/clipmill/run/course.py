@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clipmill.checkpoint.contents import Checkpoint
 from clipmill.config.course import Course, DataOrder, Lanes, Parent, Phase, first_sample_of_data
-from clipmill.config.phases import LENGTHS, MODEL_CHANGES, has_own_schedule, in_phase
+from clipmill.config.phases import LENGTHS, MODEL_CHANGES, asks_for_no_warmup, has_own_schedule, in_phase
 from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Json
 from clipmill.data.order_options import with_chosen_order, with_earlier_order, with_stored_order
@@ -34,6 +34,7 @@ class Outset:
     step: int = 0
     parent: Parent | None = None
     is_branch: bool = False  # the checkpoint is the parent's
+    taken_over_at: int = 0  # the step of open_clip's checkpoint
 
     @property
     def is_resumed(self) -> bool:
@@ -181,6 +182,10 @@ def lay_out(config: TrainConfig, opened: Sequence[OpenPhase], outset: Outset) ->
         epoch = epoch_samples(ending.config, len(ending.data.source), seen)
         schedule = schedule_over(steps, each.config, resolved(ending.config.global_batch_size), epoch)
         schedule = replace(schedule, total_steps=step, last_step=steps.stop if is_own else None)
+        if span.first_step and asks_for_no_warmup(config, len(phases)):  # a branch's first phase too
+            schedule = replace(schedule, warmup=0)
+        if outset.taken_over_at and schedule.rewarmup and not phases:
+            schedule = replace(schedule, rewarmup_step=outset.taken_over_at)
         asks_anew = len(phases) > number and "rewarmup" in config.phases[len(phases)]
         earlier = _going_on(schedule, earlier, span.begins_at, asks_anew)
         facts = {name: value for name, value in span._asdict().items() if name in Phase.model_fields}

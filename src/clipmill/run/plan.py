@@ -45,7 +45,7 @@ from clipmill.run.resume import (
 )
 from clipmill.run.run_data import survey_data
 from clipmill.run.run_length import epoch_samples
-from clipmill.run.takeover import check_takeover, with_their_lengths
+from clipmill.run.takeover import check_takeover, with_their_batch, with_their_lengths
 from clipmill.schedules import Cadence, Schedule
 from clipmill.sources.shard_set import NeedsDownloadError, dry_run
 from clipmill.terminal import log, without_repeats
@@ -249,6 +249,11 @@ def plan_run(
     with without_repeats(log):
         first, *others = phase_configs(config, recipe.options)
         asked_epoch, resumed = first.train_num_samples, checkpoint if outset.is_resumed else None
+        if start.theirs:
+            outset = replace(outset, taken_over_at=start.step)
+            others = [
+                with_their_batch(each, start.theirs) if _same_rank_batch(each, first) else each for each in others
+            ]
         first, kept = with_their_lengths(first, start.theirs, resumed, world_size)
         start = replace(start, kept=kept)
         opened = open_phases([first, *others], recipe, outset, world, world_size)
@@ -281,6 +286,10 @@ def plan_run(
                 _plan_phase(run, each, number, Start(origin=start.origin, kept=start.kept), None, takes_over=True)
             )
     return replace(plans[0], later=tuple(plans[1:]))
+
+
+def _same_rank_batch(one: TrainConfig, other: TrainConfig) -> bool:
+    return (one.batch_size, one.accum_freq) == (other.batch_size, other.accum_freq)
 
 
 class _Run(NamedTuple):

@@ -140,11 +140,14 @@ def check_continuation(config: TrainConfig, architecture: Json, checkpoint: Chec
     """`architecture` is the new run's at its parent's sizes, and with its parent's loss."""
     changed = _changed_settings(config, checkpoint)
     _refuse_conflicts(_conflicts(config, FIXED_FOR_GOOD, changed, architecture, checkpoint), config, checkpoint)
-    for name in ("train_data", "train_data_upsampling_factors", *MODEL_CHANGES):
+    for name in ("train_data", "train_data_upsampling_factors", "subset", "caption_table", *MODEL_CHANGES):
         if (before := checkpoint.facts.config.get(name)) != (now := config.model_dump(mode="json")[name]):
             changed[name] = f"{flag_of(name)} was {before}, and is now {now}"
     changes = f", with changed options:{listing(list(changed.values()), len(changed))}" if changed else "."
     log.info(f"this run continues {checkpoint.path}{changes}")
+    for name in ("subset", "caption_table"):
+        if checkpoint.facts.config.get(name) and not getattr(config, name):
+            log.warning(f"This run has no {flag_of(name)}, and its parent had. If the data only moved, give it again.")
 
 
 def check_same_start(config: TrainConfig, checkpoint: Checkpoint) -> None:

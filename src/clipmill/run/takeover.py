@@ -57,15 +57,20 @@ def newest_of_theirs(config: CommonOptions, found: Sequence[Place], world: World
     return newest
 
 
+def with_their_batch(config: TrainConfig, theirs: OpenClipState) -> TrainConfig:
+    if not theirs.batch_size or config.global_batch_size:
+        return config
+    rank_size = config.batch_size or DEFAULT_BATCH_SIZE
+    return config.model_copy(update={"global_batch_size": theirs.batch_size, "batch_size": rank_size})
+
+
 def with_their_lengths(
     config: TrainConfig, theirs: OpenClipState | None, own: Checkpoint | None, world_size: int
 ) -> tuple[TrainConfig, Json]:
     """With open_clip's global batch, and its steps in an epoch, which it rounds. Also returns what checkpoints keep."""
     epoch = own.facts.data.get(EPOCH_OF_OPEN_CLIP) if own else None
     if theirs:
-        rank_size = config.batch_size or DEFAULT_BATCH_SIZE
-        if theirs.batch_size and config.global_batch_size is None:
-            config = config.model_copy(update={"global_batch_size": theirs.batch_size, "batch_size": rank_size})
+        config, rank_size = with_their_batch(config, theirs), config.batch_size or DEFAULT_BATCH_SIZE
         batch_size = config.global_batch_size or rank_size * world_size * config.accum_freq
         steps, rest = divmod(theirs.step, theirs.epochs)
         is_kept = not (rest or config.max_steps or config.total_samples)
@@ -93,7 +98,10 @@ def check_takeover(theirs: OpenClipState, config: CommonOptions, schedule: Sched
     changes = _changed_settings(theirs, config)
     ours = schedule(step - 1)
     if not math.isclose(ours, theirs.last_lr, rel_tol=_NOTABLE_CHANGE):
-        changes.append(f"the learning rate of step {step:,} was {theirs.last_lr:.3e}, and would now be {ours:.3e}")
+        offer = ". For a new warmup, add --rewarmup N" if ours > theirs.last_lr and not config.rewarmup else ""
+        changes.append(
+            f"the learning rate of step {step:,} was {theirs.last_lr:.3e}, and would now be {ours:.3e}{offer}"
+        )
     steps, asked = step / theirs.epochs, asked_epoch / batch_size
     is_by_epochs = not (config.max_steps or config.total_samples)
     if is_by_epochs and abs(steps - asked) > max(_MOST_WORKERS, _NOTABLE_CHANGE * asked):

@@ -24,7 +24,8 @@ from clipmill.recipes.shared.options import TokenLossOptions
 DECODER_LABEL = "+decoder"
 EXPORTED_WEIGHTS = "captioner.safetensors"
 _ENCODER_LR, _DECODER_LR = 1e-4, 1e-3
-_LATEST = "checkpoints/epoch_latest.pt"
+# In a run that was taken over from open_clip, the first is ours and the second is older.
+_LATEST = ("checkpoints/step_latest.pt", "checkpoints/epoch_latest.pt")
 # A run's `tokenizer` may be an import path, which only the user may name.
 _NOT_INHERITED = {"tokenizer", "pretrained", "pretrained_image"}
 _NOT_APPLICABLE = (
@@ -67,7 +68,7 @@ class CaptionOptions(SearchOptions, TokenLossOptions, CommonOptions):
             changes = _model_of_run(run, config)
         elif "model" not in config.model_fields_set and (source := config.vision_model or config.encoder):
             changes["model"] = os.path.basename(source.rstrip("/")).rpartition(":")[2] + DECODER_LABEL
-        for name in (EXPORTED_WEIGHTS, _LATEST):
+        for name in (EXPORTED_WEIGHTS, *reversed(_LATEST)):
             if config.pretrained and (file := Path(config.pretrained, name).expanduser()).is_file():
                 changes["pretrained"] = str(file)
         return changes
@@ -97,11 +98,11 @@ def _model_of_run(run: Path, config: ModelOptions) -> Defaults:
     file = run / "config.yaml"
     values = {name: value for name, value in options_of_run(run).items() if name in ModelOptions.model_fields}
     stored = validated(ModelOptions, values, dict.fromkeys(values, str(file)))
-    if not (run / _LATEST).is_file():
-        raise InputError(f"{run} has no {_LATEST}. Give a run that has saved a checkpoint.")
+    if not (latest := next((run / name for name in _LATEST if (run / name).is_file()), None)):
+        raise InputError(f"{run} has no {_LATEST[-1]}. Give a run that has saved a checkpoint.")
     if config.pretrained:
         raise InputError(f"--model {run} is a run, and brings its own weights. Remove --pretrained.")
     if stored.text_model:
         raise InputError(f"{run} joins two encoders. Export it with --format transformers, and give --model hf:EXPORT.")
     inherited = ModelOptions.model_fields.keys() - _NOT_INHERITED - config.model_fields_set | {"model"}
-    return {name: getattr(stored, name) for name in inherited} | {"pretrained": str(run / _LATEST)}
+    return {name: getattr(stored, name) for name in inherited} | {"pretrained": str(latest)}
