@@ -141,6 +141,7 @@ def test_a_mirror_catches_up_with_a_finished_run_but_another_run_may_not_take_it
         runs.train(remote_sync=runs.output_dir)
 
 
+@pytest.mark.slow
 def test_logs_reach_the_bucket_between_saves_and_after_an_error(runs, bucket):
     job = runs.start(output_dir=bucket.url, remote_sync_frequency=0.05, max_steps=10**6)
     job.wait_until(lambda: bucket.keys("run/metrics.jsonl") and b"\n" in bucket.get("run/metrics.jsonl"))

@@ -43,6 +43,7 @@ def held_after_a_step(cases):
         return [measure(options) for options in cases]
 
 
+@pytest.mark.slow
 def test_each_rank_holds_its_share_of_weights_gradients_and_moments(runs, tmp_path):
     cases = [{}, {"fast_towers": False}]
     cases += [{"model": tiny_model(tmp_path / str(n), v)} for n, v in enumerate((TINY_RESNET, TINY_CONVNEXT))]
@@ -73,6 +74,7 @@ def test_a_run_killed_in_a_step_and_in_a_save_ends_with_the_same_bits(runs, tmp_
     assert sorted(os.listdir(runs.checkpoints())) == ["epoch_latest.pt", "step_6.pt", "step_8.pt"]
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_layouts_and_evaluates_as_one_process_does(runs, classes):
     # Three ranks have 8, 8 and 7 of the 23 images: two batches of 7, or one.
     options = {"global_batch_size": 20, "max_steps": 6, "grad_clip_norm": 1, "eps": 1e-4, "lr": 3e-3}
@@ -118,6 +120,7 @@ def test_compiled_towers_train_as_eager_ones_do(runs):
     assert runs.series() == pytest.approx(runs.series("eager"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_damage_to_any_file_is_noticed_and_the_checkpoint_before_is_used(runs, tmp_path, logged):
     runs.finish(ranks=2, fsdp=True, save_every_steps=4)
     newest = runs.checkpoints() / "step_8.pt"

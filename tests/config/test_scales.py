@@ -118,7 +118,7 @@ def test_a_datacomp_command_line_trains(cli, model, shards, tmp_path):
     )
 
 
-def test_a_bucket_stays_a_bucket_in_info_pkl():
-    info = pickle.loads(info_pickle(clipmill.TrainConfig(scale="small", train_data="a::s3://b"), Url("s3://c/d"), 1))
-    assert (str(info["checkpoint"]), info["data_dir"]) == ("s3://c/d/checkpoints/epoch_latest.pt", "a::s3://b")
+def test_a_bucket_stays_a_bucket_in_info_pkl(bucket):
+    info = pickle.loads(info_pickle(clipmill.TrainConfig(scale="small", train_data="a::s3://b"), Url(bucket.url), 1))
+    assert (str(info["checkpoint"]), info["data_dir"]) == (f"{bucket.url}/checkpoints/epoch_latest.pt", "a::s3://b")
     assert info["checkpoint"].name == "epoch_latest.pt"

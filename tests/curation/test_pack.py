@@ -154,6 +154,7 @@ def test_class_folders_train_and_evaluate_packed_or_not(cli, runs, classes, tmp_
     assert others == [first, first]
 
 
+@pytest.mark.slow
 def test_a_table_trains_directly_beside_shards_and_its_rejected_rows_are_filed(runs, cli, folder, shards, tmp_path):
     rows = "".join(f"in/{number}.png\t{caption(number)}\n" for number in [*range(4), 99])
     (tmp_path / "t.tsv").write_text(f"filepath\ttitle\n{rows}")

@@ -50,6 +50,7 @@ def test_data_with_nothing_sound_ends_in_a_short_error(runs, tmp_path):
         global_batches(loader_for(runs, train_data=data), range(1), 1, 1, workers=1)
 
 
+@pytest.mark.slow
 def test_memory_and_open_files_level_off_over_hundreds_of_passes(runs, tmp_path):
     loader = loader_for(runs, train_data=pair_shards(tmp_path / "data", 12, shard_size=2))
     usage = {}

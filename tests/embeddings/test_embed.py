@@ -107,6 +107,7 @@ def test_it_equals_transformers(kind, shards, tmp_path, cli):
     assert_embeddings(pd.read_parquet(tmp_path / "store"), *(each.numpy() for each in expected))
 
 
+@pytest.mark.slow
 def test_the_files_are_the_same_on_three_ranks_and_after_a_kill(trained, shards, tmp_path, cli, small_parts):
     def words(name):
         return "embed", trained, "--data", shards, "-o", tmp_path / name, "--batch-size", 8, *QUICK

@@ -32,6 +32,7 @@ def torchrun(words):
     return [sys.executable, "-m", *launcher, "-m", "clipmill", *words]
 
 
+@pytest.mark.slow
 def test_torchrun_saves_on_sigterm_and_another_launch_finishes(runs):
     with subprocess.Popen(torchrun(runs.words(max_steps=10**6, workers=1)), stderr=subprocess.PIPE, text=True) as agent:
         try:

@@ -66,6 +66,7 @@ def test_the_arithmetic_is_what_torch_counts_in_a_real_backward_pass(runs, tmp_p
     assert ours == theirs.get_total_flops() == grad_cache.count_flops(batch, 0)
 
 
+@pytest.mark.slow
 def test_a_profile_has_three_steps_and_changes_nothing(runs):
     runs.train("plain")
     folder = runs.train(profile=True).folder

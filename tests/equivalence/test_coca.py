@@ -34,6 +34,7 @@ def options(runs, tmp_path):
     return runs.options | {"model": tiny_coca(tmp_path / "coca"), "train_data": shards, "global_batch_size": 7}
 
 
+@pytest.mark.slow
 def test_the_loss_and_gradients_equal_open_clips(options):
     expected = open_clips_gradients(options)
     split = options | {"accum_freq": 2, "kept_graphs": 1, "caption_loss_chunk_size": 5}

@@ -21,7 +21,7 @@ CPU = World(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("siglip", [False, True], ids=["clip", "siglip"])
-@pytest.mark.parametrize("ranks", [None, 1, 2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [None, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_gradients_equal_open_clips(runs, ranks, siglip):
     # 13 is split unevenly among the ranks, and again among their micro-batches.
     common = runs.options | {"global_batch_size": 13, "siglip": siglip, "kept_graphs": 1}

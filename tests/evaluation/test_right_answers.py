@@ -69,6 +69,7 @@ def test_eval_counts_a_group_as_a_hit_and_data_with_a_key_is_still_same_group_re
 
 
 @pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_best_checkpoint_that_the_published_definition_chose_is_chosen_again(runs, table, monkeypatch, ranks):
     metric = "eval/val_mean_recall@1"
     options = {"train_data": table, "val_data": table, "best_metric": metric, "ema_decay": 0.5, "max_steps": 6}

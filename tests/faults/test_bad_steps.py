@@ -9,6 +9,7 @@ from tests.support import sabotage
 from tests.support.samples import TINY_RESNET, pair, pair_shards, tiny_model, write_tar
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_rank_is_skipped_by_all_and_changes_nothing(runs, tmp_path):
     options = {"model": tiny_model(tmp_path, TINY_RESNET), "ranks": 2, "save_every_steps": 2, "keep_checkpoints": 0}
     for stop in (3, None):
@@ -61,6 +62,7 @@ def test_damaged_samples_are_logged_by_key_and_too_many_stop_the_run_after_a_sav
     assert "replaced 00004 in" in (runs.output_dir / "run" / "out.log").read_text()
 
 
+@pytest.mark.slow
 def test_fewer_shards_than_ranks_and_empty_shards_train(runs, tmp_path):
     pair_shards(tmp_path / "data", 21, shard_size=20)
     write_tar(tmp_path / "data" / "empty.tar", [])

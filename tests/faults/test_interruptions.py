@@ -32,6 +32,7 @@ def assert_gone(pids):
     ],
     ids=["one process", "two ranks", "three ranks", "static graph"],
 )
+@pytest.mark.slow
 def test_a_run_killed_in_a_step_and_in_a_save_ends_with_the_same_bits(runs, tmp_path, classes, ranks, vision, options):
     options |= {"model": tiny_model(tmp_path, vision), "ranks": ranks, "max_steps": 12, "save_every_steps": 3}
     options |= {"zeroshot_data": classes, "eval_every_steps": 4}
@@ -65,6 +66,7 @@ def noted(folder, step):
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
+@pytest.mark.slow
 def test_other_ranks_and_workers_see_the_same_samples_crops_and_losses(runs, tmp_path, shards):
     small = pair_shards(tmp_path / "small", 9, first=500, replace={503: {"jpg": b"", "txt": b"x"}})
     options = {"train_data": f"{shards}::{small}", "train_data_upsampling_factors": "1::5", "max_steps": 12}
@@ -101,6 +103,7 @@ def test_a_signal_saves_and_exits_cleanly(runs, number, ranks):
     runs.assert_same_bits("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_named_and_no_process_is_left(runs):
     job = runs.start(**ENDLESS)
     job.wait_until(runs.lines)

@@ -128,6 +128,7 @@ def test_the_block_after_a_frozen_prefix_has_the_librarys_gradients(runs, tmp_pa
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_each_input_is_computed_once_and_no_state_of_the_cache_changes_a_bit(runs, tmp_path, computed, logged):
     runs.options |= PARTLY_FROZEN | {"accum_freq": 2, "views": 2}
     runs.train("plain", cache_features=False)

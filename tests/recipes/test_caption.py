@@ -68,6 +68,7 @@ def test_each_part_has_its_rate(runs, typed, rates):
         assert {round(rate_of[parameter], 9) for parameter in part.parameters()} == {rate}
 
 
+@pytest.mark.slow
 def test_validation_counts_each_reference_once_on_any_ranks_and_keeps_the_best(runs, tmp_path, cli):
     references = {n: [caption(n + 100 * k) for k in range(1 + n % 3)] for n in range(7)}
     for number in references:

@@ -10,7 +10,7 @@ from tests.support.processes import on_ranks
 from tests.support.published import embed
 from tests.support.samples import caption, picture
 
-QUICK = {"contrastive", "dual encoder", "caption", "supcon", "densevlm"}
+QUICK = ("contrastive",)
 
 
 @pytest.mark.parametrize("job", [pytest.param(job, marks=[] if job in QUICK else pytest.mark.slow) for job in JOBS])

@@ -157,6 +157,7 @@ def one_picture_has_boxes(job):
     return {"train_data": path, "data_root": path.parents[1] / "train", "global_batch_size": 14}
 
 
+@pytest.mark.slow
 def test_a_batch_or_a_rank_without_regions_gives_a_zero_that_trains_on(runs, jobs):
     none = {"regions": "proposals", "min_box_size": 99}
     cases = [

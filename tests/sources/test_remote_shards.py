@@ -48,6 +48,7 @@ def test_every_form_of_address_reads_as_the_local_shards(bucket, shards, form):
 
 
 @BOTH_SERVERS
+@pytest.mark.slow
 def test_a_run_through_throttling_and_cuts_has_the_local_bits_and_reads_little(runs, bucket, proxy, tmp_path, server):
     empty_captions = {n: pair(n)[1] | {"txt": b" "} for n in (7, 900)}
     write_shards(tmp_path / "data", ((f"{n:05}", empty_captions.get(n) or pair(n % 50)[1]) for n in range(2000)), 500)
@@ -65,6 +66,7 @@ def test_a_run_through_throttling_and_cuts_has_the_local_bits_and_reads_little(r
     assert used < sum(size for *_, size in proxy.requests) <= 1.1 * used
 
 
+@pytest.mark.slow
 def test_a_bucket_gets_runs_by_default_and_a_run_moves_there_from_disk(runs, bucket, shards, cli):
     url = bucket.upload(shards, "pool")
     cli("index", url)
@@ -111,6 +113,7 @@ def test_a_read_only_bucket_gets_its_index_in_the_cache(bucket, proxy, tmp_path)
     assert bucket.keys("pool/") == ["00000.tar", "sizes.json"]
 
 
+@pytest.mark.slow
 def test_a_network_fault_never_passes_for_a_damaged_shard(runs, bucket, proxy, shards, monkeypatch):
     monkeypatch.setenv("CLIPMILL_RETRY_SECONDS", "0.2")
     options = {"train_data": bucket.upload(shards, "pool"), "allow_damaged_shards": True, "data_order": "indexed"}
@@ -143,6 +146,7 @@ def test_a_web_server_is_read_by_ranges_or_in_sequence(tmp_path, shards):
 
 
 @BOTH_SERVERS
+@pytest.mark.slow
 def test_resharding_between_buckets_gives_the_local_bytes_and_continues(
     bucket, proxy, cli, tmp_path, server, monkeypatch
 ):

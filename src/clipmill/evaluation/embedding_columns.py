@@ -21,7 +21,7 @@ from clipmill.errors import ClipmillError, DamagedSampleError
 from clipmill.images.decode import decode_image
 from clipmill.models.built_model import BuiltModel
 from clipmill.options.common import ReadOptions
-from clipmill.sources.captions import Captions, NoCaptionError, json_fields, non_empty_texts
+from clipmill.sources.captions import Captions, UncaptionedError, json_fields, non_empty_texts
 from clipmill.sources.records import Record
 from clipmill.sources.sample_keys import picture_id
 from clipmill.towers.dual_encoder import Towers
@@ -97,7 +97,7 @@ def finite(embeddings: Tensor) -> NDArray[np.float32]:
 
 
 def first_caption(captions: Captions, record: Record) -> str | None:
-    with suppress(NoCaptionError):
+    with suppress(UncaptionedError):
         return captions.all_of(record)[0]
     return None
 

@@ -1,4 +1,4 @@
-"""The rows of a caption table, as any captioner writes it: uids with their captions, in one file or many."""
+"""The rows of a caption table, as any program writes it: uids with their captions, in one file or many."""
 
 import contextlib
 import itertools
@@ -45,7 +45,7 @@ def caption_rows(path: Place, column: str | None) -> Iterator[tuple[bytes, list[
     chooser = ColumnChooser(
         DataOptions(csv_img_key="uid"), needs_labels=False, needs_text=False, names_classes=False, is_on_disk=_is_uid
     )
-    if not status_of(path).size:  # as a captioner's rank without samples leaves
+    if not status_of(path).size:  # as a rank without samples leaves
         return
     contents = READERS[path.suffix.lower()](path, chooser)
     if not (opening := [row for _, row in itertools.islice(contents.rows(None), _SAMPLE_ROWS)]):

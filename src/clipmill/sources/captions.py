@@ -26,7 +26,7 @@ NEW_CAPTIONS = f"{ADDED}new captions"  # from a caption table
 _OWN_KEYS = f"{ADDED}caption keys"
 
 
-class NoCaptionError(DamagedSampleError):
+class UncaptionedError(DamagedSampleError):
     """A sample has none, but is otherwise sound."""
 
 
@@ -83,7 +83,7 @@ class Captions:
             own = replace(self, members=replace(self.members, target=target), json_fields=fields)
         captions = own._from_json(record, seed) if own.json_fields else own._from_text(record)
         if not captions:
-            raise NoCaptionError("the caption is empty")
+            raise UncaptionedError("the caption is empty")
         return captions
 
     def keys_in(self, record: Record) -> set[str]:
@@ -119,7 +119,7 @@ class Captions:
         filled = {name: captions for name, captions in texts.items() if captions}
         if not filled:
             wanted, present = ";".join(self.json_fields), ", ".join(list(fields)[:20])
-            raise NoCaptionError(f"no text under --json-text-key {wanted}; the fields are {present}")
+            raise UncaptionedError(f"no text under --json-text-key {wanted}; the fields are {present}")
         weight_of = dict(zip(self.json_fields, self.field_weights, strict=False))
         weights = [weight_of.get(name, 0) for name in filled]
         choices = list(filled.values())
