@@ -39,7 +39,8 @@ def s3_server(kind: str, folder: Path) -> Iterator[str]:
         try:
             deadline = time.monotonic() + 120
             while not is_ready():
-                assert server.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()
+                assert server.poll() is None, (folder / "log").read_text()
+                assert time.monotonic() < deadline, (folder / "log").read_text()
                 time.sleep(0.1)
             yield endpoint
         finally:
