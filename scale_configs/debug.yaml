@@ -1,4 +1,4 @@
-# DataComp's debug scale. Its 125 steps never leave the warm-up.
+# DataComp's debug scale. Its 125 steps never leave the warmup.
 model: ViT-B-32
 global_batch_size: 1024
 lr: 1e-4

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Evaluate, with the images shared out over the ranks. `clipmill submit -- eval ...` fills this script in; it also
+# Evaluate, with the images divided among the ranks. `clipmill submit -- eval ...` fills this script in; it also
 # works as it is:
 #
 #   sbatch --gpus-per-node 1 slurm/eval.sbatch runs/my-run --data imagenet/val --json

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Reshard: each node writes a share of the shards, and the first then merges them.
+# Reshard: each node writes a part of the shards, and the first then merges them.
 # `clipmill submit -- reshard ...` fills this script in; it also works as it is:
 #
 #   sbatch --nodes 16 slurm/reshard.sbatch -i pool/shards -o subset/shards -s subset.npy --shuffle

@@ -1,5 +1,5 @@
 # A constant learning rate on a large pool, and a linear cooldown to zero on a mixture with better data.
-# The pool goes on where it was. Put your own paths in place of the two here.
+# The pool continues where it stopped. Put your own paths in place of the two here.
 model: ViT-B-32
 train_data: data/pool
 global_batch_size: 4096

@@ -1,4 +1,4 @@
-# RegionCLIP as CLIPSelf's authors ran it for EVA02-B/16: on COCO's pictures, with boxes that a model has labelled
+# RegionCLIP as CLIPSelf's authors ran it for EVA02-B/16: on COCO's images, with boxes that a model has labelled
 # with nouns. Any file in COCO's or LVIS's instance format will do.
 #
 #   torchrun --nproc-per-node 8 -m clipmill train --config scale_configs/recipes/regionclip.yaml

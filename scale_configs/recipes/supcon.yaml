@@ -1,4 +1,4 @@
-# Learn which pictures of Fashion-MNIST share a class, with a very small ViT from random weights.
+# Learn which images of Fashion-MNIST share a class, with a very small ViT from random weights.
 #
 #   python tools/fashion_mnist.py data/fashion
 #   clipmill train --config scale_configs/recipes/supcon.yaml

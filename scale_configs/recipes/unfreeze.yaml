@@ -1,4 +1,4 @@
-# Adapt a published SigLIP to 1,600 pictures of Fashion-MNIST, through its last two image blocks.
+# Adapt a published SigLIP to 1,600 images of Fashion-MNIST, through its last two image blocks.
 #
 #   python tools/fashion_mnist.py data/fashion-small --train 1600 --test 200
 #   clipmill train --config scale_configs/recipes/unfreeze.yaml

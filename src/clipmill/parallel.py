@@ -37,7 +37,7 @@ def map_in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -
         yield from _results(pool, cast(Callable[[T], R], _call), items, 3 * workers)
     except BrokenProcessPool:
         raise ClipmillError(
-            "A worker process died. If memory ran out, use fewer; then run the command again."
+            "A worker process died. If memory ran out, use fewer workers; then run the command again."
         ) from None
     except BaseException:
         for process in list(pool._processes.values()):  # or leaving would wait for all that they have begun

@@ -84,7 +84,7 @@ def test_a_source_that_stays_goes_on_where_it_was(runs, shards, tmp_path, order,
     runs.train("parent", train_data=f"{shards}::{other}", data_order=order, max_steps=3)
     mixture = {"train_data": f"{third}::{shards}", "train_data_upsampling_factors": "1::2"}
     go_on(runs, "child", **mixture, global_batch_size=25, max_steps=8, stop_after_step=4)
-    assert any("source 1 is new to the run; source 2 goes on where it was" in line for line in logged)
+    assert any("source 1 is new to the run; source 2 continues where it stopped" in line for line in logged)
     seen = [key for key in keys(runs, "parent", range(1, 4)) + keys(runs, "child", range(4, 9)) if int(key) < 100]
     assert sorted(map(int, seen[:100])) == list(range(100))
 
@@ -124,7 +124,7 @@ def test_an_extended_run_warns_of_the_jump_and_takes_a_new_warmup(family, logged
         ("unbroken", "parent", {}, "did not start from"),
         ("new", "nowhere", {}, "There is no checkpoint"),
         ("new", "unbroken", {}, "has taken 8 steps.*raise --max-steps"),
-        ("new", "parent", {"force_quick_gelu": True}, "(?s)may not change on the way.*quick_gelu"),
+        ("new", "parent", {"force_quick_gelu": True}, "(?s)may not change during a run.*quick_gelu"),
         ("new", "parent", {"opt": "muon"}, "--opt was adamw"),
         ("new", "parent", {"resume": "weights.pt"}, "not both"),
     ],
@@ -144,7 +144,7 @@ def test_a_command_in_the_parents_options_is_not_taken_over(family, tmp_path):
     stored = family.latest("parent")
     stored["run"]["config"]["train_data"] = f"pipe:touch {tmp_path / 'ran'}"
     torch.save(stored, tmp_path / "theirs.pt")
-    with pytest.raises(InputError, match="runs code, so it is not taken over"):
+    with pytest.raises(InputError, match="runs code, so it is not inherited"):
         go_on(family, "careful", tmp_path / "theirs.pt")
     assert not (tmp_path / "ran").exists()
 

@@ -146,7 +146,7 @@ def test_a_dry_run_shows_each_phases_share_of_the_flops(phased, cli):
         ({}, "In phase 2: give the phase's own length"),
         ({"max_steps": 1, "force_image_sise": 8}, r"\(in phase 2\) is not an option"),
         ({"max_steps": 1, "lr": "fast"}, r"--lr \(in phase 2\)"),
-        ({"max_steps": 1, "model": "RN50"}, "In phase 2: model holds for the whole run"),
+        ({"max_steps": 1, "model": "RN50"}, "In phase 2: model applies to the whole run"),
         ({"total_samples": 11}, "In phase 2: it is shorter than one batch of 12"),
         ({"max_steps": 1, "train_data": "/nowhere/00000.tar"}, "In phase 2: "),
         ({"max_steps": 1, "wd_exclude": "nothing"}, "In phase 2: --wd-exclude nothing matches no parameter"),

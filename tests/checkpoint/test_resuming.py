@@ -41,7 +41,7 @@ def test_a_damaged_newest_checkpoint_is_set_aside_and_the_log_says_why(runs):
 def test_a_run_never_starts_again_in_silence(runs):
     runs.train(stop_after_step=2)
     damage(runs.checkpoints() / "step_2.pt")
-    with pytest.raises(InputError, match="none that is sound"):
+    with pytest.raises(InputError, match="no intact one is left"):
         runs.train()
     with pytest.raises(InputError, match="is damaged"):
         runs.train("other", resume=runs.checkpoints() / "step_2.pt")

@@ -72,7 +72,7 @@ def test_the_next_updates_are_open_clips_and_its_files_stay(flags, theirs, runs,
     cli(*command)
     assert_ends_as(runs, saved(theirs, 5)["state_dict"])
     assert list(runs.series()) == [3, 4, 5]
-    assert sum("The data order starts afresh" in line for line in logged) == 2
+    assert sum("The data order starts from the beginning" in line for line in logged) == 2
     assert not any("other settings" in line or "changed options" in line for line in logged)
     assert {path: path.read_bytes() for path in before} == before
     assert torch.load(weights_file(str(run)), weights_only=True)["step"] == 5

@@ -70,7 +70,7 @@ def only(*ranks):
 def test_a_peer_that_never_comes_is_named_in_time(runs, present, absent):
     job = runs.start(ranks=3, before=partial(only, *present), rank_timeout=1)
     assert job.wait(60) == [int(rank in present) for rank in range(3)]
-    assert re.search(rf"waited 1 s at 127.0.0.1:\d+, and {absent} never came.*--rank-timeout", job.stderr)
+    assert re.search(rf"waited 1 s at 127.0.0.1:\d+, and {absent} never connected.*--rank-timeout", job.stderr)
     assert "Traceback" not in job.stderr
 
 
@@ -109,8 +109,8 @@ def strike(rank, fault):
         (0, signal.SIGKILL, "died"),
         (1, "raises", "failed: a bug"),
         (1, "sleeps", f"made no progress for {TIMEOUT} s while computing step 3"),
-        (2, signal.SIGSTOP, "gave no sign of life"),
-        (0, signal.SIGSTOP, "gave no sign of life"),
+        (2, signal.SIGSTOP, "sent no heartbeat"),
+        (0, signal.SIGSTOP, "sent no heartbeat"),
     ],
 )
 @pytest.mark.slow

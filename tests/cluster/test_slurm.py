@@ -95,7 +95,7 @@ def test_a_preempted_job_comes_back_and_a_cancelled_one_does_not(submit, runs):
     job = submit(runs.words(workers=1, **ENDLESS))
     job.wait_for("step 2/")
     slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
-    job.wait_for("has saved, and is requeued")
+    job.wait_for("has saved a checkpoint, and is requeued")
     [preempted] = runs.saved_steps()
     job.wait_for(f"step {preempted + 2}/")
     slurm("scancel", job.id)

@@ -68,7 +68,7 @@ def test_synthetic_data_needs_no_files_and_debug_lists_the_parameters(runs, cli,
     options = {"train_data": None, "max_steps": None, "epochs": 1, "train_num_samples": 24}
     cli(*runs.words(dataset_type="synthetic", debug=True, **options))
     assert list(runs.series()) == [1, 2]
-    assert "parameter visual.proj: [32, 16], decay 0.2, 1 of the learning rate" in logged
+    assert "parameter visual.proj: [32, 16], weight decay 0.2, 1 of the learning rate" in logged
     assert "option train_num_samples: 24" in logged
 
 

@@ -134,9 +134,9 @@ def test_intersections_and_unions_count_copies(kept, tmp_path, lists, chunk):
 
 def test_mistakes(kept, tmp_path, monkeypatch):
     assert "either --threshold or --fraction" in kept("clip_score", fails=2)
-    assert "has no use for --subsets" in kept("no_filter", "--subsets", "s.npy", fails=2)
+    assert "does not use --subsets" in kept("no_filter", "--subsets", "s.npy", fails=2)
     assert "needs --centroids" in kept("image_based", fails=2)
-    assert "has no use for --html" in kept("no_filter", "--html", tmp_path / "p.html", fails=2)
+    assert "does not use --html" in kept("no_filter", "--html", tmp_path / "p.html", fails=2)
     assert "is not a cosine" in kept("clip_score", "--threshold", 30, fails=2)
     assert "one of: original_width" in kept("clip_score", "--score-column", "text", "--fraction", 0.5, fails=2)
     assert "wordnet-base" in kept("text_based", "--wordnet", tmp_path, fails=2)

@@ -79,7 +79,7 @@ def test_the_page_does_without_pictures_that_have_moved(home, tmp_path, logged):
     page = tmp_path / "page.html"
     clipmill.dedupe(tmp_path / "store", tmp_path / "keep.npy", html=page)
     assert "<img" not in page.read_text()
-    assert any("lacks the pictures" in line for line in logged)
+    assert any("lacks the images" in line for line in logged)
     clipmill.dedupe(tmp_path / "store", tmp_path / "keep.npy", html=page, data=tmp_path / "moved")
     assert "<img" in page.read_text()
 

@@ -134,7 +134,7 @@ def test_layouts_that_could_be_misread(cli, folder, tmp_path):
 def test_several_tars_and_a_truncated_one(cli, shards, tmp_path):
     assert cli("pack", shards, "-o", tmp_path / "out", "--json") == [{"samples": 100, "shards": 1, "rejected": 0}]
     (tmp_path / "cut.tar").write_bytes((shards / "00000.tar").read_bytes()[:5120])
-    assert "is cut short" in cli("pack", tmp_path / "cut.tar", "-o", tmp_path / "other", fails=2)
+    assert "is truncated" in cli("pack", tmp_path / "cut.tar", "-o", tmp_path / "other", fails=2)
     assert "holds the input" in cli("pack", shards, "-o", shards, "--overwrite", fails=2)
 
 

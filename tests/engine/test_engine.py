@@ -36,7 +36,7 @@ def test_a_batch_is_split_and_never_rounded(size, ranks, cap, at_least):
 
 def test_a_batch_too_small_for_its_ranks_is_refused():
     assert BatchSplit.choose(4096, 6, None).rank_sizes == [683, 683, 683, 683, 682, 682]
-    with pytest.raises(InputError, match="global batch of 5 cannot give 3 rank"):
+    with pytest.raises(InputError, match="global batch size of 5 is too small for 3 rank"):
         BatchSplit.choose(5, 3, None, at_least=2)
 
 

@@ -173,7 +173,7 @@ def test_a_sweep_goes_from_the_starting_weights_to_the_trained_ones(run, runs, s
     assert [line["metrics"] for line in lines[::2]] == [
         cli("eval", each, *words)[0]["metrics"] for each in (run, tuned)
     ]
-    assert "no moving average" in cli("eval", tuned, *words, "--ema", fails=2)
+    assert "no EMA weights" in cli("eval", tuned, *words, "--ema", fails=2)
 
 
 def test_the_moving_average_gets_the_scores_that_the_run_logged(runs, shards, cli):

@@ -31,6 +31,6 @@ def test_a_starved_run_is_told_of_it_only_where_it_helps(runs, tmp_path, logged,
     for name, (members, is_scaled) in jobs.items():
         shards = pair_shards(tmp_path / name, 12, replace=members)
         runs.train(name, train_data=shards, max_steps=3, scaled_decoding=is_scaled)
-    assert ["--scaled-decoding" in line for line in logged if "loader limits" in line] == [False, True, False]
+    assert ["--scaled-decoding" in line for line in logged if "is the bottleneck" in line] == [False, True, False]
     assert runs.series("scaled") != runs.series("large")
     assert runs.series("scaled") == pytest.approx(runs.series("large"), rel=0.05)

@@ -156,7 +156,7 @@ def test_load_offers_dense_features(tmp_path):
     assert dense(canvas[None]).shape == (1, 16, 10, 10)
     with pytest.raises(clipmill.InputError, match="multiples of 4"):
         dense(torch.zeros(1, 3, 18, 16))
-    with pytest.raises(clipmill.InputError, match="each of the 1 picture"):
+    with pytest.raises(clipmill.InputError, match="each of the 1 image"):
         dense.pool_boxes(dense(canvas[None]), torch.zeros(1, 4))
 
 

@@ -98,7 +98,7 @@ def test_a_new_length_for_siglips_tower_is_warned_of(tmp_path, logged):
     for name in (weighted_model(tmp_path / "a", text=text), tiny_transformers_model(tmp_path / "b", "siglip")):
         logged.clear()
         build(name, force_context_length=8)
-        assert sum("needs training anew" in line for line in logged) == 1
+        assert sum("must be trained again" in line for line in logged) == 1
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ def test_vectors_read_alike_however_they_were_saved(tmp_path, data):
         (b"a 1 2\nb 1 2 3\n", "line 2 has 3 numbers"),
         (b"a 1 2\nb 1 nan\n", "line 2: 'nan'"),
         (b"a 0,5 1,5\n", "line 1"),
-        (b"3 2\na 1 2\n", "cut short"),
+        (b"3 2\na 1 2\n", "truncated"),
         (b"1 2\na " + np.float32([0.5, 2]).tobytes(), "is binary"),
         (gzip.compress(b"a 1 2\n", mtime=0), "Unpack"),
     ],

@@ -196,7 +196,7 @@ def test_the_summary_gives_the_size_and_suggests_views_where_they_pay(runs, tmp_
     assert lines["feature"].startswith(f"about 35.8 kB on disk in {tmp_path / 'cache'}")
     assert "With --views 1" in summary_of(runs, lock_image=True)["image"]
     once = summary_of(runs, lock_image=True, lock_text=True, max_steps=2)
-    assert once == dict.fromkeys(["image", "text"], "off: too few inputs come again in 1 pass(es)")
+    assert once == dict.fromkeys(["image", "text"], "off: too few inputs repeat in 1 epoch(s)")
     assert "feature" in summary_of(runs, lock_text=True, max_steps=2, cache_features=True)
     assert "ramp" in summary_of(runs, lock_image=True, views=1, aug_ramp_start=1)["image"]
 

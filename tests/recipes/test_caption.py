@@ -120,7 +120,7 @@ def test_it_learns_captions_by_heart_and_shows_them_as_text(runs, tmp_path, cli,
     assert [event.step for event in events.Images("eval/pictures/01")] == [0, 30, 60]
     shown = {events.Tensors(tag)[-1].tensor_proto.string_val[0].decode() for tag in events.Tags()["tensors"]}
     assert shown == {f"    {text}\n" for text in texts}
-    assert "no picture" in cli("caption", folder, tmp_path / "absent.png", fails=2)
+    assert "no image" in cli("caption", folder, tmp_path / "absent.png", fails=2)
     assert "--max-length" in cli("caption", folder, pictures / "0.png", "--max-length", 99, fails=2)
     assert "captioner" in cli("export", folder, "--format", "open_clip", "-o", tmp_path / "out", fails=2)
 

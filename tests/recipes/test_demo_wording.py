@@ -18,6 +18,6 @@ def test_the_demo_is_silent_about_its_loader(cli, runs, tmp_path, logged, monkey
     monkeypatch.setattr(scenes_demo, "TRAIN_SCENES", 64)
     monkeypatch.setattr(scenes_demo, "UNSEEN_SCENES", 30)
     cli("demo", "-o", tmp_path / "demo", "--max-steps", 3, "--global-batch-size", 8, "--log-every-n-steps", 1)
-    assert not any("The loader limits" in message for message in logged)
+    assert not any("Data loading is the bottleneck" in message for message in logged)
     runs.train(max_steps=3)
-    assert any("The loader limits" in message for message in logged)
+    assert any("Data loading is the bottleneck" in message for message in logged)

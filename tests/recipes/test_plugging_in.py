@@ -78,7 +78,7 @@ def test_a_whole_recipe_plugs_in(runs, like):
         ({"decoder": f"{OUTSIDE}:not_a_decoder"}, "must give a clipmill.extending.Decoder"),
         ({"tokenizer": "collections:OrderedDict"}, "lacks size, start, end"),
         ({"train_data": "python:collections:deque", "train_data_args": "iterable=[1]"}, r"Item 0 .* is \(int\)"),
-        ({"recipe": f"{OUTSIDE}:with_a_loose_parameter"}, "no checkpoint would hold"),
+        ({"recipe": f"{OUTSIDE}:with_a_loose_parameter"}, "would not be saved in checkpoints"),
         ({"recipe": "collections:OrderedDict"}, "not a clipmill.extending.Recipe"),
     ],
 )

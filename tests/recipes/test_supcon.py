@@ -92,7 +92,7 @@ def test_a_json_of_groups_trains_from_python_and_leaves_an_export_each_launch(ru
     assert [used["config"][key] for key in ("lr", "wd", "grad_clip_norm", "temperature")] == [1e-5, 0.01, 1, 0.07]
     assert used["data"]["samples"] == 20
     assert all(name.startswith("visual") for name in runs.latest()["optimizer_state"])
-    assert "no picture named 301" in runs.lines(file="rejected.jsonl")[0]["reason"]
+    assert "no image named 301" in runs.lines(file="rejected.jsonl")[0]["reason"]
     assert any("1 group(s)" in line and "fewer than 2" in line for line in logged)
     step = runs.lines(file="damaged.jsonl")[0]["step"]
     rows = cli("samples", first.folder, "--step", step, "--json")

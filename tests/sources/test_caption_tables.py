@@ -141,7 +141,7 @@ def test_wrong_options_are_refused(pool, table, runs, cli, tmp_path):
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_draw_follows_the_probability(pool, table, stream, logged):
     counts = drawn(pool, caption_table=table, caption_table_prob=0.25, stream=stream)
-    assert any("75.0% of" in line and "going by 20 samples; 95.0% have" in line for line in logged)
+    assert any("75.0% of" in line and "estimated from 20 samples; 95.0% have" in line for line in logged)
     assert counts[:5] == [{f"own {n}": 400} for n in range(5)]
     assert counts[19] == {"new 19": 400}
     for number in range(5, 19):

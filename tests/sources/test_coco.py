@@ -134,8 +134,8 @@ def test_other_spellings_read_alike(instances, change, encoding):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ({"bbox": [48, 3, 5, 5]}, "its box is outside the picture"),
-        ({"bbox": [-9, 3, 5, 5]}, "its box is outside the picture"),
+        ({"bbox": [48, 3, 5, 5]}, "its box is outside the image"),
+        ({"bbox": [-9, 3, 5, 5]}, "its box is outside the image"),
         ({"bbox": [3, 3, 0, 5]}, "its box is empty"),
         ({"bbox": [3, 3, 5]}, "its `bbox` is not four numbers"),
         ({"bbox": [3, 3, 1e300, "5"]}, "its `bbox` is not four numbers"),
@@ -163,7 +163,7 @@ def test_missing_pictures_and_crossing_boxes_are_reported(instances, tmp_path, l
         opened(path)
     whole = contents(instances)
     assert contents(path, max_fraction=0.1)[1:] == whole[2:]
-    assert any("1 of" in message and "cross the picture's edge" in message for message in logged)
+    assert any("1 of" in message and "cross the image's edge" in message for message in logged)
     assert opened(path, 0.1).fingerprint != opened(instances).fingerprint
 
 
@@ -175,7 +175,7 @@ def test_missing_pictures_and_crossing_boxes_are_reported(instances, tmp_path, l
         (lambda d: d.pop("images"), "no list of `images`"),
         (lambda d: d.pop("categories"), "has no `categories`"),
         (lambda d: d.pop("annotations"), "has no `annotations`"),
-        (lambda d: [each.update(bbox=[0.1, 0.1, 0.5, 0.5]) for each in d["annotations"]], "in pixels, not in shares"),
+        (lambda d: [each.update(bbox=[0.1, 0.1, 0.5, 0.5]) for each in d["annotations"]], "in pixels, not as"),
     ],
 )
 def test_a_file_that_cannot_be_right_is_refused(instances, change, message):

@@ -156,4 +156,4 @@ def test_inspect_notes_12_bit_values_in_16_bits(cli, tmp_path):
         write(tmp_path, {f"{name}.png": encoded.getvalue(), f"{name}.txt": b"a scan"})
     [report] = cli("inspect", tmp_path, "--json", "--strict", "-j", 0)
     [note] = report["notes"]
-    assert note.startswith("1 16-bit picture(s), such as dim, look almost black")
+    assert note.startswith("1 16-bit image(s), such as dim, look almost black")

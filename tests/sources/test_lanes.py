@@ -109,7 +109,7 @@ def test_a_cache_that_is_too_small_changes_no_sample(bucket, proxy, pool, tmp_pa
     for bound in (2.5 * size, 0.5 * size):
         folder = tmp_path / str(bound)
         assert load(url, 3, shard_cache=str(folder), shard_cache_gb=bound / 1e9, shuffle_block=20) == expected
-        assert "past the cache" in logged[-1]
+        assert "without the cache" in logged[-1]
 
 
 def test_a_dry_run_downloads_no_shard_and_counting_is_done_once(runs, bucket, proxy, cli, tmp_path, logged):
@@ -179,7 +179,7 @@ def test_missing_and_cut_shards_are_named_before_step_one(bucket, proxy, tmp_pat
     url = bucket.upload(img2dataset_pool(tmp_path / "pool", 40), "pool")
     bucket.delete("pool/00000001.tar")
     bucket.put("pool/00000002.tar", bucket.get("pool/00000002.tar")[:700])
-    with pytest.raises(InputError, match=r"(?s)2 of 4 shards.*01.tar is missing.*02.tar is cut short"):
+    with pytest.raises(InputError, match=r"(?s)2 of 4 shards.*01.tar is missing.*02.tar is truncated"):
         load(url, 1)
     keys, damaged = load(url, 3, allow_damaged_shards=True)
     assert set(keys) == {*range(10), *range(30, 40)}

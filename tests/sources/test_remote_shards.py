@@ -86,7 +86,7 @@ def test_a_manifest_spares_a_request_for_each_shard_but_not_the_check(bucket, pr
     assert len(proxy.requests) < 20
     bucket.delete("out/00000004.tar")
     bucket.put("out/00000009.tar", bucket.get("out/00000009.tar")[:3000])
-    with pytest.raises(InputError, match=r"(?s)2 of 30 shards.*04.tar is missing: 2 of its 2.*09.tar is cut short"):
+    with pytest.raises(InputError, match=r"(?s)2 of 30 shards.*04.tar is missing: 2 of its 2.*09.tar is truncated"):
         opened(f"{bucket.url}/out")
     assert len(opened(f"{bucket.url}/out", allow_damaged_shards=True)) == 56
 

@@ -61,7 +61,7 @@ def test_missing_and_truncated_shards_are_named_with_what_is_lost(tmp_path, logg
     with pytest.raises(InputError, match="--allow-damaged-shards") as refusal:
         source_of(pattern)
     assert "00001.tar is missing: 10 of its 10 samples are lost" in str(refusal.value)
-    assert "00002.tar is cut short at byte 9,000: 7 of its 10 samples are lost" in str(refusal.value)
+    assert "00002.tar is truncated at byte 9,000: 7 of its 10 samples are lost" in str(refusal.value)
     assert keys_of(source_of(pattern, allow_damaged_shards=True)) == [*range(10), 20, 21, 22]
     assert "2 of 3 shards are missing or damaged" in logged[-1]
 

@@ -42,7 +42,7 @@ def test_the_files_that_were_used_longest_ago_go_first(tmp_path):
     cache.open("a").close()
     fetch(cache, "d", bytes(1000))
     assert sorted(path.name for path in cache.folder.glob("[!.]*")) == ["a", "c", "d"]
-    with pytest.raises(NoRoomError, match="over its bound"):
+    with pytest.raises(NoRoomError, match="over its size limit"):
         fetch(cache, "e", bytes(4000), size=0)
 
 

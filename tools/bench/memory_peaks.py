@@ -36,7 +36,7 @@ def estimate_and_peak(ranks: int, flags: str, shards: str) -> tuple[float, float
             assert job.stdout
             output = job.stdout.read()
             _, status, usage = os.wait4(job.pid, 0)
-    if status or not (estimate := re.search(r"about ([\d.]+) GiB a rank", output)):
+    if status or not (estimate := re.search(r"about ([\d.]+) GiB per rank", output)):
         sys.exit(f"{' '.join(command)} failed:\n{output}")
     return float(estimate[1]), usage.ru_maxrss / 2**20
 

@@ -100,7 +100,7 @@ class Checkpoint:
     def _restore_recipe_weights(self, live: dict[str, Tensor], *, may_drop: bool) -> None:
         """Any that the checkpoint lacks keep their initial values."""
         if new := [name for name in live if name.removeprefix(RECIPE_PREFIX) not in self.recipe_weights()]:
-            log.warning(f"{self.path} lacks these weights of the recipe, which start anew:{listing(new)}")
+            log.warning(f"{self.path} lacks these weights of the recipe, so they are initialized again:{listing(new)}")
         for name, stored in self.recipe_weights().items():
             tensor = live.get(RECIPE_PREFIX + name)
             if tensor is None and may_drop:

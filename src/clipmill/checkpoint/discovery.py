@@ -21,7 +21,7 @@ from clipmill.storage.urls import Place
 from clipmill.terminal import log
 
 ALONE = World(torch.device("cpu"))
-_UNSEALED = "it is cut short, or not clipmill's"
+_UNSEALED = "it is truncated, or was not written by clipmill"
 
 
 def open_newest(stores: Sequence[CheckpointStore], world: World, *, to_resume: bool = True) -> Checkpoint | None:
@@ -34,8 +34,8 @@ def open_newest(stores: Sequence[CheckpointStore], world: World, *, to_resume: b
             return checkpoint
     if used := world.on_main(lambda: [str(store.folder) for store in stores if store.has_been_used()]):
         raise InputError(
-            f"{used[0]} has held checkpoints, but none that is sound is left. "
-            "Restore one, or start afresh with another --name."
+            f"{used[0]} had checkpoints, but no intact one is left. Restore one, or start a new run with another "
+            "--name."
         )
     return None
 

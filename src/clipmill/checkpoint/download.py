@@ -42,7 +42,9 @@ def fetch(place: Place, world: World) -> LocalCopy:
     def download() -> Path | None:
         if world.rank != keeper:
             return None
-        with reading(place, f"Check it, and the room in {tempfile.gettempdir()} (TMPDIR moves that)"):
+        with reading(
+            place, f"Check it, and the free space in {tempfile.gettempdir()} (set TMPDIR to use another folder)"
+        ):
             scratch = Path(tempfile.mkdtemp(prefix="clipmill-"))
             kept.append(LocalCopy(scratch / place.name, is_keeper=True, scratch=scratch))
             _download(place, kept[0].path)

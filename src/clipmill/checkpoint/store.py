@@ -141,7 +141,7 @@ class CheckpointStore:
             for source, target in files or [(path, aside)]:
                 publish_copy(source, target)
             _remove(path)
-        log.info(f"set {path} aside as {aside.name}")
+        log.info(f"renamed {path} to {aside.name}")
 
     def prune(self, keep: int, is_permanent: Callable[[int], bool]) -> None:
         for step in self.steps()[keep:]:
@@ -149,7 +149,7 @@ class CheckpointStore:
                 try:
                     _remove(self.path_of(step))
                 except OSError as error:  # a job may have the right to write, and not to delete
-                    log.warning(f"Cannot prune {self.path_of(step)}: {error.strerror}.")
+                    log.warning(f"Cannot delete the old checkpoint {self.path_of(step)}: {error.strerror}.")
 
     def _link(self, name: str, checkpoint: Place) -> None:
         link, head = self.folder / name, head_of(checkpoint)
@@ -175,7 +175,7 @@ class CheckpointStore:
         except OSError as error:
             if isinstance(error, FileNotFoundError) and not self.is_remote:
                 return []
-            raise ClipmillError(f"Cannot list {self.folder} ({error.strerror}), so the run cannot go on.") from None
+            raise ClipmillError(f"Cannot list {self.folder} ({error.strerror}), so the run cannot continue.") from None
 
     def _is_partial(self, entry: Entry) -> bool:
         if not self.is_remote:
@@ -223,8 +223,8 @@ class CheckpointStore:
             yield
         except OSError as error:
             raise ClipmillError(
-                f"Cannot save {self.path_of(step)}: {error.strerror}. Earlier checkpoints are intact: "
-                "cure that, and the same command continues from the newest."
+                f"Cannot save {self.path_of(step)}: {error.strerror}. Earlier checkpoints are intact: fix the "
+                "cause, and the same command continues from the newest."
             ) from None
 
 

@@ -17,23 +17,23 @@ from clipmill.registry import RECIPE_COMMANDS
 from clipmill.terminal import printable, show_logs
 
 COMMANDS = {
-    "demo": "draw a small data set, train on it and evaluate",
-    "train": "train or resume a run",
+    "demo": "generate a small dataset, train on it and evaluate",
+    "train": "train a model, or resume a run from its checkpoint",
     "eval": "measure zero-shot accuracy, retrieval or DataComp's suite",
     **{name: command.purpose for name, command in RECIPE_COMMANDS.items()},
-    "embed": "store the embeddings and scores of a data set",
+    "embed": "store the embeddings and scores of a dataset",
     "export": "write a model as a folder that another library loads",
-    "report": "draw one or several runs on a page",
+    "report": "write an HTML report on one or several runs",
     "samples": "list the samples of one step of a run",
     "pack": "turn a table, a folder or loose tars into shuffled, indexed shards",
     "reshard": "copy a subset of a DataComp pool into new shards",
-    "filter": "make a subset by scores, captions or sizes",
-    "dedupe": "make a subset without duplicate pictures or leaks of an evaluation set",
-    "search": "find the pictures of a store that match a text or a picture",
+    "filter": "select a subset by scores, captions or image sizes",
+    "dedupe": "select a subset without duplicate images or leaks of an evaluation set",
+    "search": "search stored embeddings for the images that match a text or an image",
     "inspect": "check data, and show what training will see",
-    "index": "index shards ahead of training",
-    "submit": "send training or another long command to SLURM",
-    "supervise": "in a SLURM script, run a command and requeue the job when it should go on",
+    "index": "index tar shards before training",
+    "submit": "submit training or another long command to SLURM",
+    "supervise": "in a SLURM script, run a command and requeue the job when it should continue",
 }
 _HELP_FLAGS = {"-h", "--help"}
 

@@ -28,7 +28,7 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
         type=number_in(0),
         default=usable_cores(),
         metavar="N",
-        help="Number of processes (default: one for each core)",
+        help="Number of worker processes (default: one for each CPU core)",
     )
 
 
@@ -39,15 +39,21 @@ def add_allow_import(parser: argparse.ArgumentParser) -> None:
 
 def add_page_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--html", metavar="FILE", help="Write a page of the samples that were kept and dropped near the threshold")
-    add("--data", help="Where the pictures for --html are (default: where the store was made from)")
+    add(
+        "--html", metavar="FILE", help="Write an HTML page of the samples that were kept and dropped near the threshold"
+    )
+    add("--data", help="The data that has the images for --html (default: the data that the embeddings were made from)")
 
 
 def add_store_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
     add = parser.add_argument
-    add("--data", required=required, help="Tar shards, a table or a folder of images. Join several with ::")
+    add(
+        "--data",
+        required=required,
+        help="The dataset to read: tar shards, a table or a folder of images. Join several with ::",
+    )
     add("-o", "--output", required=required, metavar="DIR", help="Folder for the Parquet files, on disk or in a bucket")
-    add("--overwrite", action="store_true", help="Replace what an earlier command stored there")
+    add("--overwrite", action="store_true", help="Replace what an earlier command stored in the output folder")
 
 
 def add_reading_flags(parser: argparse.ArgumentParser, *others: str) -> None:

@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     typed = merge_layers(("", typed_options(arguments)))
     named = arguments.folder or ("logs/demo" if typed.recipe == DEFAULT_RECIPE else f"logs/demo-{typed.recipe}")
     if is_url(named):
-        raise InputError(f"-o {named}: the demo draws its data in that folder. Give one on disk.")
+        raise InputError(f"-o {named}: the demo generates its data in that folder. Give one on disk.")
     folder = Path(absolute(named))
 
     from clipmill.report.page import REPORT
@@ -39,4 +39,4 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"  step {step:>5}  {accuracy:6.1%}  {'#' * round(40 * accuracy)}")
     for line in examples:
         print(line)
-    print(f"Curves and pictures: {folder / REPORT}")
+    print(f"Report with curves and example images: {folder / REPORT}")

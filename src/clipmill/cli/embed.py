@@ -10,15 +10,28 @@ from clipmill.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --data DATA -o DIR [options]"
     add = parser.add_argument
-    add("model", metavar="MODEL", help="A run folder, a checkpoint, or what `train --model` takes")
+    add("model", metavar="MODEL", help="The model: a run folder, a checkpoint, or anything that `train --model` takes")
     add_store_flags(parser, required=True)
-    add("--layout", choices=get_args(LayoutName), help="Also write a copy in this tool's layout, inside DIR")
+    add(
+        "--layout",
+        choices=get_args(LayoutName),
+        help="Also write a copy of the embeddings in this tool's layout, inside the output folder",
+    )
     add("--arch", metavar="NAME", help="The model's name in the columns of --layout datacomp (default: l14)")
-    add("--store-dtype", choices=get_args(StoreDtype), default="float32", help="Type of the stored embeddings")
-    add("--ema", action="store_true", help="Use the moving average of the weights that --ema-decay kept")
+    add(
+        "--store-dtype",
+        choices=get_args(StoreDtype),
+        default="float32",
+        help="Data type of the stored embeddings. float16 halves their size",
+    )
+    add("--ema", action="store_true", help="Use the EMA weights, which a run keeps with --ema-decay")
     add_allow_import(parser)
-    add_flag(parser, "precision", "Precision of the towers (default: fp32)")
-    add_flag(parser, "views", "Also embed this many training views of each sample, for `train --teacher-embeddings`")
+    add_flag(parser, "precision", "Precision of the forward pass. amp_bf16 is faster on a GPU (default: fp32)")
+    add_flag(
+        parser,
+        "views",
+        "Also embed this many augmented views of each sample, to distil from with `train --teacher-embeddings`",
+    )
     add_flags(parser, *(name for name in EMBED_OPTIONS if name not in ("precision", "views")))
 
 

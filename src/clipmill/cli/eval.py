@@ -33,20 +33,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "%(prog)s MODEL --data DATA [options]\n       %(prog)s --train-output-dir RUN --data-dir DIR [options]"
     )
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="A run folder, a checkpoint, or what `train --model` takes")
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="The model: a run folder, a checkpoint, or anything that `train --model` takes",
+    )
     add(
         "--data",
         action="append",
         default=[],
-        help="Images with classes, captions or other labels. Repeat it for several",
+        help="The dataset to evaluate on. Classes give zero-shot classification, and captions give retrieval. Repeat "
+        "the flag for several datasets",
     )
     add(
         "--task",
         choices=["classification", "retrieval", *RECIPE_TASKS],
-        help="What --data is for (default: recognised)",
+        help="The kind of evaluation to run on --data (default: detected from the data)",
     )
-    add("--json", action="store_true", help="Print one JSON line for each data set")
-    add("--ema", action="store_true", help="Use the moving average of the weights that --ema-decay kept")
+    add("--json", action="store_true", help="Print one JSON line for each dataset")
+    add("--ema", action="store_true", help="Use the EMA weights, which a run keeps with --ema-decay")
     add(
         "--alpha",
         nargs="+",
@@ -54,19 +60,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=number_in(0, 1, float),
         metavar="A",
-        help="Score each WiSE-FT blend of a run's starting weights (0) with its trained ones (1)",
+        help="Evaluate each of these WiSE-FT interpolations between a run's starting weights (0) and its trained "
+        "weights (1)",
     )
     add_flags(parser, "template", *_SETS, "val_num_samples", *_MODEL_FLAGS, *_READING_FLAGS, *_OTHER_FLAGS)
     add_flags(parser, "val_data_args", *RECIPE_EVAL_OPTIONS)
-    precision = "Precision of the towers. Scores are always computed in float32 (default: fp32)"
+    precision = "Precision of the forward pass. Scores are always computed in float32 (default: fp32)"
     add("--precision", choices=get_args(PrecisionName), help=precision)
     add_allow_import(parser)
     add = parser.add_argument_group("DataComp's suite").add_argument
     add("--data-dir", metavar="DIR", help="The folder or bucket that DataComp's download_evalsets.py filled")
-    add("--train-output-dir", metavar="RUN", help="A run folder, in place of MODEL")
+    add("--train-output-dir", metavar="RUN", help="The run folder to evaluate, in place of MODEL")
     add("--use-model", metavar="'ARCH PATH'", help="An open_clip name and its weights, in place of MODEL")
     add("--tasklist", metavar="FILE", help="A tasklist.yml with the tasks to run (default: DataComp's 40 tasks)")
-    add("--output-dir", metavar="DIR", help="Where eval_results.jsonl goes (default: the run folder)")
+    add(
+        "--output-dir",
+        metavar="DIR",
+        help="Folder for eval_results.jsonl, on disk or in a bucket (default: the run folder)",
+    )
     for name in _LEADERBOARD_FLAGS:
         add(flag_of(name), nargs="?", const=True, help=argparse.SUPPRESS)
 

@@ -15,17 +15,17 @@ FORMATS = ("open_clip", "transformers", "sentence-transformers", *MODEL_KINDS)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --format FORMAT -o DIR [options]"
     add = parser.add_argument
-    add("model", metavar="MODEL", help="A run folder, a checkpoint, or what `train --model` takes")
-    add("--format", required=True, choices=FORMATS, type=_spelled, help="The library that is to load it")
+    add("model", metavar="MODEL", help="The model: a run folder, a checkpoint, or anything that `train --model` takes")
+    add("--format", required=True, choices=FORMATS, type=_spelled, help="The library that will load the exported model")
     add("-o", "--output-dir", required=True, metavar="DIR", help="The folder to write, on disk or in a bucket")
     add(
         "--alpha",
         type=number_in(0, 1, float),
         metavar="A",
-        help="Export a WiSE-FT blend with this share of the trained weights",
+        help="Export a WiSE-FT interpolation between the run's starting weights (0) and its trained weights (1)",
     )
     add("--best", action="store_true", help="Export the checkpoint that --best-metric kept, not the run's newest")
-    add("--ema", action="store_true", help="Export the moving average of the weights that --ema-decay kept")
+    add("--ema", action="store_true", help="Export the EMA weights, which a run keeps with --ema-decay")
     add("--overwrite", action="store_true", help="Replace the files of an earlier export")
     add("--json", action="store_true", help="Print the result as JSON")
     add_flags(parser, *(name for name in ModelOptions.model_fields if name.startswith(("force_", "image_", "keep_"))))

@@ -22,8 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("Filtering by CLIP score").add_argument
     add("--arch", choices=get_args(Arch), default=DEFAULT_ARCH, help="Use this model's DataComp scores (default: l14)")
-    add("--score-column", metavar="NAME", help="Use this column of numbers instead, such as an aesthetic score")
-    add("--lower-is-better", action="store_true", help="Keep the lowest values instead, as of a watermark score")
+    add(
+        "--score-column",
+        metavar="NAME",
+        help="Filter by this numeric column instead of the CLIP score, such as an aesthetic score",
+    )
+    add(
+        "--lower-is-better",
+        action="store_true",
+        help="Keep the lowest values instead of the highest, as for a watermark score",
+    )
     add("--threshold", type=float, metavar="X", help="Keep the samples that score at least X")
     add("--fraction", type=number_in(0, 1, float), metavar="X", help="Keep this top fraction of the samples")
     add_page_flags(parser)

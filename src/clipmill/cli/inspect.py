@@ -17,10 +17,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATA", help="The data to check: anything that `train --train-data` takes")
     add("--json", action="store_true", help="Print the report as JSON")
     add("--list", action="store_true", help="Print one JSON line for each sample instead, as training sees it")
-    add("--uids", action="store_true", help="Only print each sample's uid, key and origin, for a caption table")
+    add(
+        "--uids",
+        action="store_true",
+        help="Only print each sample's uid, key and origin as a JSON line, to make a caption table from. No image is "
+        "decoded",
+    )
     add("--max-samples", type=number_in(1), metavar="N", help="Decode only N random samples, and skip the checksums")
     add("--strict", action="store_true", help="Exit with code 2 if there is any problem")
-    add("--contact-sheet", type=Path, metavar="FILE.png", help="Draw 32 random samples with their captions")
+    add(
+        "--contact-sheet",
+        type=Path,
+        metavar="FILE.png",
+        help="Write a grid of 32 random samples with their captions to this image file",
+    )
     purpose = "Draw the contact sheet as a model with this input size sees it (default: 224)"
     add("--image-size", type=number_in(1, 4096), default=224, metavar="N", help=purpose)
     add_workers(parser)
@@ -36,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.uids:
         if arguments.list or arguments.strict or arguments.contact_sheet or arguments.max_samples:
             raise InputError(
-                "--uids decodes no picture, so it takes no --list, --strict, --contact-sheet or --max-samples."
+                "--uids decodes no image, so it takes no --list, --strict, --contact-sheet or --max-samples."
             )
         _print_uids(config)
         return

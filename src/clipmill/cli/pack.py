@@ -10,7 +10,11 @@ from clipmill.storage.urls import place_of
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s SOURCE -o DIR [options]"
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="A table, COCO caption file, folder of images, or tars. Join several with ::")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="The data to pack: a table, a COCO caption file, a folder of images or tar files. Join several with ::",
+    )
     add("-o", "--output-dir", required=True, metavar="DIR", help="Write the shards to this folder")
     add("--shard-size", type=number_in(1), default=10000, metavar="N", help="Put N samples in a shard (default: 10000)")
     add("--resize", type=number_in(1), metavar="N", help="Shrink larger images to N pixels on the longer side, as JPEG")

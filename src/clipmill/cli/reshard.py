@@ -19,10 +19,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     purpose = "Read this folder or pattern of shards. Join several with ::"
     add("-i", "--input-dir", required=True, type=absolute_sources, metavar="DIR", help=purpose)
     add("-o", "--output-dir", required=True, type=_folder, metavar="DIR", help="Write the new shards to this folder")
-    add("-s", "--subset-file", type=absolute, metavar="FILE", help="Keep only these uids (default: every sample)")
+    add(
+        "-s",
+        "--subset-file",
+        type=absolute,
+        metavar="FILE",
+        help="Keep only the samples whose uids are in this .npy file (default: every sample)",
+    )
     add("--shard-size", type=number_in(1), default=10000, metavar="N", help="Put N samples in a shard (default: 10000)")
     add("--shuffle", action="store_true", help="Shuffle all samples, in bounded memory")
-    add("--seed", type=number_in(0), default=0, metavar="N", help="Seed of shuffling and captions (default: 0)")
+    add(
+        "--seed",
+        type=number_in(0),
+        default=0,
+        metavar="N",
+        help="Random seed for shuffling and for choosing captions (default: 0)",
+    )
     add("--resize", type=number_in(1), metavar="N", help="Shrink larger images to N pixels on the longer side")
     add("--reencode", choices=("jpg", "png", "webp"), help="Store every image in this format")
     add_workers(parser)
@@ -35,16 +47,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-q", "--quiet", action="count", default=0, help="Log only warnings and errors")
 
     add = parser.add_argument_group("New captions").add_argument
-    add("--caption-table", type=absolute, metavar="TABLE", help="Draw each .txt from its own caption and these, by uid")
-    add("--caption-table-key", metavar="COLUMN", help="Column of captions in that table (default: found by its name)")
-    purpose = "Probability of a new caption, for a sample that has both (default: %(default)s)"
+    add(
+        "--caption-table",
+        type=absolute,
+        metavar="TABLE",
+        help="A table of new captions by uid. Each sample's .txt is chosen at random between its own caption and the "
+        "new ones",
+    )
+    add(
+        "--caption-table-key",
+        metavar="COLUMN",
+        help="Column of --caption-table that has the captions (default: detected by its name)",
+    )
+    purpose = "Probability of using the new caption when a sample also has its own (default: %(default)s)"
     add("--caption-table-prob", type=number_in(0, 1, float), default=DEFAULT_TABLE_PROB, metavar="P", help=purpose)
 
     add = parser.add_argument_group("Faces").add_argument
     add("--apply-blur", action="store_true", help="Blur the face boxes, and store those images as WebP")
     add("--inject-blur-metadata", action="store_true", help="Copy the face boxes into each sample's JSON")
     add("--blur-metadata-map", type=absolute, metavar="FILE", help="Find each shard's Parquet file in this JSON map")
-    add("--drop-missing-boxes", action="store_true", help="Leave out samples whose face boxes are unknown, and go on")
+    add(
+        "--drop-missing-boxes",
+        action="store_true",
+        help="Leave out samples whose face boxes are unknown, instead of stopping",
+    )
     purpose = "Encode WebP images with this quality, from 0 to 100 (default: 100)"
     add("--reencode-webp-quality", type=number_in(0, 100), default=100, metavar="Q", help=purpose)
 
@@ -58,10 +84,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     purpose = "Name the output shards' stats files in this format (default: %(default)s)"
     add("--output-shard-stats-format", type=_name, default=stats, metavar="FORMAT", help=purpose)
     add("--write-shard-table", action="store_true", help="Write the input shards' sample counts into the input folder")
-    add("--shard-table", default="sizes.json", metavar="NAME", help="Write those counts to NAME (default: sizes.json)")
-    add("--shard-stats-format", default=stats, metavar="FORMAT", help="This has no effect: the index has the counts")
-    add("--shuffle-bufsize", type=number_in(0), default=0, metavar="N", help="Any N above 0 means --shuffle")
-    add("--allow-damaged-shards", action="store_true", help="Use what is left of missing or truncated shards")
+    add(
+        "--shard-table",
+        default="sizes.json",
+        metavar="NAME",
+        help="Name of the file for the input shards' sample counts (default: sizes.json)",
+    )
+    add(
+        "--shard-stats-format",
+        default=stats,
+        metavar="FORMAT",
+        help="Accepted for DataComp's scripts. It has no effect, because the index has the sample counts",
+    )
+    add(
+        "--shuffle-bufsize",
+        type=number_in(0),
+        default=0,
+        metavar="N",
+        help="Accepted for DataComp's scripts. Any N above 0 means --shuffle",
+    )
+    add(
+        "--allow-damaged-shards",
+        action="store_true",
+        help="Use the readable samples instead of stopping when shards are missing or truncated",
+    )
     purpose = "When decoding, leave out images with more pixels than this; 0 means no limit (default: %(default)s)"
     add("--max-image-pixels", type=number_in(0), default=DEFAULT_MAX_IMAGE_PIXELS, metavar="N", help=purpose)
     add("--index-cache", type=absolute, metavar="DIR", help="Keep the input's indexes in this folder")

@@ -11,7 +11,11 @@ from clipmill.terminal import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=place_of, metavar="RUN", help="A run folder, on disk or in a bucket")
     parser.add_argument(
-        "--step", type=int, required=True, metavar="K", help="The step, counted from 1, as in metrics.jsonl"
+        "--step",
+        type=int,
+        required=True,
+        metavar="K",
+        help="The training step to list, counted from 1, as in metrics.jsonl",
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON line for each sample")
     add_flags(parser, "train_data", "caption_table", "teacher_embeddings", "index_cache")

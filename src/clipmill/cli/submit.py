@@ -23,22 +23,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gpus-per-node",
         type=number_in(0),
         metavar="G",
-        help=f"GPUs of each node, or 0 for the CPU (default: the script's, or {_GPUS_PER_NODE} to train or embed)",
+        help="Number of GPUs on each node, with one rank for each. 0 runs one CPU process on each node (default: the "
+        f"script's, or {_GPUS_PER_NODE} to train or embed)",
     )
     add("--partition", metavar="NAME", help="The SLURM partition to run in")
     add("--account", metavar="NAME", help="The SLURM account to charge")
-    add("--time", metavar="LIMIT", help="Time limit of one launch, such as 4:00:00 (default: the partition's)")
+    add(
+        "--time",
+        metavar="LIMIT",
+        help="SLURM time limit of the job, such as 4:00:00. It starts again when the job is requeued (default: the "
+        "partition's)",
+    )
     add("--job-name", metavar="NAME", help="Name of the job in the queue")
-    add("--sbatch", action="append", default=[], metavar="OPTION", help="Pass an option to sbatch: --sbatch=--qos=high")
+    add(
+        "--sbatch",
+        action="append",
+        default=[],
+        metavar="OPTION",
+        help="Pass any other option to sbatch in its long form, as in --sbatch=--qos=high. Repeat it for several",
+    )
     add(
         "--warning-seconds",
         type=number_in(1, 65535),
         metavar="S",
-        help=f"Save this long before the time limit (default: {_WARNING_SECONDS}, or a quarter of a short --time)",
+        help="Save a checkpoint this many seconds before the time limit. It must cover one step and one save "
+        f"(default: {_WARNING_SECONDS}, or a quarter of a short --time)",
     )
-    add("--max-failures", type=number_in(0), metavar="N", help="Most requeues after failures in a row (default: 3)")
-    add("--launcher", choices=("torchrun", "srun"), help="What starts a node's ranks (default: torchrun)")
-    add("--script", type=Path, metavar="FILE", help="Use an edited copy of a script of slurm/")
+    add(
+        "--max-failures",
+        type=number_in(0),
+        metavar="N",
+        help="Requeue the job after up to this many failures in a row (default: 3)",
+    )
+    add(
+        "--launcher",
+        choices=("torchrun", "srun"),
+        help="How the ranks are started: one torchrun on each node, or one srun task for each rank (default: torchrun)",
+    )
+    add("--script", type=Path, metavar="FILE", help="Use your edited copy of one of the sbatch scripts in slurm/")
     add("--dry-run", action="store_true", help="Print the filled-in script, and submit nothing")
     add("words", nargs="*", metavar="COMMAND", help="The command to run, with its options")
 
@@ -98,7 +120,9 @@ def _sbatch_options(arguments: argparse.Namespace, command: str, template: str) 
 def _warning(seconds: int | None, time: str | None) -> str | None:
     limit = seconds_of(time) if time else None
     if limit and seconds and seconds >= limit:
-        raise InputError(f"--warning-seconds {seconds} leaves nothing of --time {time}. Lower it, or ask for longer.")
+        raise InputError(
+            f"--warning-seconds {seconds} leaves nothing of --time {time}. Lower it, or ask for more time."
+        )
     if limit and not seconds and limit < 4 * _WARNING_SECONDS:
         seconds = max(1, limit // 4)
     return f"B:USR1@{seconds}" if seconds else None

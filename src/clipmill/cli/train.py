@@ -19,10 +19,18 @@ from clipmill.terminal import is_first_process, log, muted
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (--model MODEL | --scale SCALE) --train-data DATA [options]"
-    parser.add_argument("--config", metavar="FILE", help="Read options from a YAML file. Flags override it")
-    parser.add_argument("--print-config", action="store_true", help="Print the options as YAML, and train nothing")
     parser.add_argument(
-        "--dry-run", action="store_true", help="Check the options, data and model, print the plan, and train nothing"
+        "--config",
+        metavar="FILE",
+        help="Read options from a YAML file, whose keys are the flags' names. Flags override it",
+    )
+    parser.add_argument(
+        "--print-config", action="store_true", help="Print the merged options as YAML, and exit without training"
+    )
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="Check the options, data and model, print the plan with its warnings, and exit without training",
     )
     parser.add_argument("--world-size", type=int, metavar="N", help="With --dry-run, plan for N ranks")
     parser.add_argument("--json", action="store_true", help="Print the plan or the result as JSON")

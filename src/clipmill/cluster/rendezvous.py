@@ -61,7 +61,9 @@ def meet(place: RankInfo, timeout: float) -> Stores:
             f"Rank {place.rank} of {place.size} waited {timeout:g} s at {host}:{port}, and {absent}. {_ADVICE}"
         ) from None
     except dist.DistError:
-        raise ClipmillError(f"Rank 0 left {host}:{port} before all {place.size} ranks had come. {_ADVICE}") from None
+        raise ClipmillError(
+            f"Rank 0 left {host}:{port} before all {place.size} ranks had connected. {_ADVICE}"
+        ) from None
     return Stores(*(dist.PrefixStore(attempt, store) for store in stores))
 
 
@@ -95,7 +97,7 @@ def _await_server(host: str, port: int, deadline: float) -> None:
             return
         except OSError as error:
             reason = error.strerror or str(error)
-    raise TimeoutError(f"rank 0 never came ({reason})")
+    raise TimeoutError(f"rank 0 never connected ({reason})")
 
 
 def _await_ranks(store: dist.Store, place: RankInfo, deadline: float) -> str:
@@ -121,7 +123,7 @@ def _await_ranks(store: dist.Store, place: RankInfo, deadline: float) -> str:
         if is_entered:
             present = set(map(int, store.get(f"{attempt}/present").split()))
             absent = [rank for rank in range(place.size) if rank not in present] or absent
-    raise TimeoutError(f"{name_ranks(list(map(str, absent)))} never came")
+    raise TimeoutError(f"{name_ranks(list(map(str, absent)))} never connected")
 
 
 def _polls(deadline: float) -> Iterator[None]:

@@ -89,7 +89,7 @@ def _requeue_if_due(job: SlurmJob, earlier_failures: int, max_failures: int, *, 
     if not is_running and job.field("Reason") != "TimeLimit":
         log.info(f"Job {job.id} was cancelled or requeued from outside.")
     elif has_saved:
-        log.info(f"Job {job.id} has saved, and is requeued.")
+        log.info(f"Job {job.id} has saved a checkpoint, and is requeued.")
         job.requeue(0 if is_running else job.failures())
     elif not is_running and job.failures() == earlier_failures:
         log.info(f"Job {job.id} reached its time limit without a warning, and is not requeued. Ask for more --time.")

@@ -67,7 +67,7 @@ class Diagnosis:
             return [rank for rank, (_, at) in self._heard.items() if now - at > seconds and not beats[rank].failure]
 
         if is_broken and (dead := silent_for(_MISSED_HEARTBEATS * self._interval)):
-            return f"The job ends because {named(dead)} died. Look there for a lack of memory or a failed node."
+            return f"The job ends because {named(dead)} died. Check whether that node ran out of memory or failed."
         if silent := silent_for(_MISSED_HEARTBEATS * self._interval if is_stuck else self._timeout):
             return _silence(named(silent), self._timeout)
 
@@ -81,7 +81,9 @@ class Diagnosis:
             )
         if now - self._warned_at > self._timeout and len(behind) < len(beats):
             self._warned_at = now
-            log.warning(f"Waiting for {named(behind)}, busy between steps for {now - self._moved_at:.0f} s.")
+            log.warning(
+                f"Waiting for {named(behind)}, which has been busy between steps for {now - self._moved_at:.0f} s."
+            )
         return None
 
 
@@ -216,4 +218,7 @@ class Watchdog:
 
 
 def _silence(who: str, timeout: float) -> str:
-    return f"The job ends because {who} gave no sign of life for {timeout:g} s: it died, is frozen or is cut off."
+    return (
+        f"The job ends because {who} sent no heartbeat for {timeout:g} s: it died, is frozen or lost its network "
+        "connection."
+    )

@@ -120,7 +120,7 @@ def read_course(run: Place) -> Course | None:
                 raise InputError(f"{path} was written by a newer clipmill. Upgrade to read it.")
             return Course.model_validate(stored)
         except (ValueError, ValidationError) as error:
-            raise InputError(f"{path} is damaged ({first_line(error)}). Delete it; training writes it anew.") from None
+            raise InputError(f"{path} is damaged ({first_line(error)}). Delete it; training writes it again.") from None
 
 
 def options_of_run(run: Place, checkpoint: Place | None = None) -> _Options:

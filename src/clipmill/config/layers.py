@@ -30,7 +30,7 @@ def merge_layers(*layers: tuple[str, RawOptions]) -> TrainConfig:
             if any(layer.get(name) is not None for name in alternatives):
                 replaced |= alternatives
         if layer.get("epochs") and (layer.get("max_steps") or layer.get("total_samples")):
-            log.info("note: --epochs has no effect beside --max-steps or --total-samples.")
+            log.info("note: --epochs has no effect with --max-steps or --total-samples.")
         values = {name: value for name, value in values.items() if name not in replaced} | layer
         origins |= dict.fromkeys(layer, origin)
     if not is_import_path(str(values.get("recipe"))):  # otherwise `resolve` checks them, once it is imported
@@ -63,7 +63,7 @@ def _recognise_all(options: RawOptions, origin: str) -> dict[str, object]:
             if layer.get(name) is None:
                 layer[name] = value
             elif layer[name] != value:
-                log.warning(f"{flag_of(alias)} has no effect beside {flag_of(name)}, which means the same.")
+                log.warning(f"{flag_of(alias)} has no effect with {flag_of(name)}, which means the same.")
     return layer
 
 

@@ -38,7 +38,7 @@ def _model_at(name: str, config: CommonOptions) -> Defaults:
     if not (run / "config.yaml").is_file():
         return {}
     if config.pretrained:
-        raise InputError(f"--model {name} is a run, and brings its own weights. Remove --pretrained.")
+        raise InputError(f"--model {name} is a run, and has its own weights. Remove --pretrained.")
     return _model_of_run(run, path, config) | {"pretrained": str(path)}
 
 

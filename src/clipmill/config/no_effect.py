@@ -21,7 +21,7 @@ from clipmill.options.import_paths import is_import_path
 from clipmill.storage.urls import is_url
 from clipmill.terminal import log, muted
 
-DataKind = Literal["tar shards", "tables", "folders of images", "imported data sets"]
+DataKind = Literal["tar shards", "tables", "folders of images", "imported datasets"]
 _ZERO_SHOT = ("zeroshot_data", "imagenet_val", "imagenet_v2")
 _OF_TABLES = ("data_root", *(name for name in DataOptions.model_fields if name.startswith("csv_")))
 # The kinds of data to which some options apply.
@@ -79,15 +79,15 @@ def _of_other_recipes(family: type[CommonOptions]) -> Iterator[NoEffect]:
 def _of_training(config: CommonOptions) -> Iterator[NoEffect]:
     cooldown = ("epochs_cooldown", "cooldown_steps", "lr_cooldown_end", "lr_cooldown_power")
     if config.skip_scheduler:
-        yield NoEffect(("warmup", "warmup_ratio", "lr_scheduler", *cooldown), "beside --skip-scheduler")
+        yield NoEffect(("warmup", "warmup_ratio", "lr_scheduler", *cooldown), "with --skip-scheduler")
     if config.lr_scheduler != "const-cooldown":
         yield NoEffect(cooldown, "without --lr-scheduler const-cooldown")
     if config.warmup_ratio is not None:
-        yield NoEffect(["warmup"], "beside --warmup-ratio")
+        yield NoEffect(["warmup"], "with --warmup-ratio")
     if config.opt != "muon":
-        yield NoEffect(["fast"], f"beside --opt {config.opt}")
+        yield NoEffect(["fast"], f"with --opt {config.opt}")
     if not config.opt.startswith(TIMM):
-        yield NoEffect(("momentum", "opt_fallback_list"), f"beside --opt {config.opt}")
+        yield NoEffect(("momentum", "opt_fallback_list"), f"with --opt {config.opt}")
     if not config.force_context_length:
         yield NoEffect(["keep_text_positions"], "without --force-context-length")
     if not config.lock_text:
@@ -109,7 +109,7 @@ def _of_running(config: CommonOptions, run: Circumstances) -> Iterator[NoEffect]
     if not (config.lock_text or config.views):
         yield NoEffect(FEATURE_CACHE_OPTIONS, "without --lock-text or --views")
     if config.cache_features is False:
-        yield NoEffect(("feature_cache", "feature_cache_gb"), "beside --no-cache-features")
+        yield NoEffect(("feature_cache", "feature_cache_gb"), "with --no-cache-features")
     if not run.is_on_cuda:
         yield NoEffect(("use_bn_sync", "deterministic", "fsdp_offload_cpu"), "on the CPU")
     if run.micro_batches > 1 or config.fsdp:
@@ -127,7 +127,7 @@ def _of_running(config: CommonOptions, run: Circumstances) -> Iterator[NoEffect]
     if not config.remote_sync and not is_url(config.output_dir):
         yield NoEffect(["remote_sync_frequency"], "without --remote-sync, or an --output-dir in a bucket")
     if config.keep_checkpoints != 2:
-        yield NoEffect(["delete_previous_checkpoint"], "beside --keep-checkpoints")
+        yield NoEffect(["delete_previous_checkpoint"], "with --keep-checkpoints")
 
 
 def _of_evaluation(config: CommonOptions, run: Circumstances) -> Iterator[NoEffect]:
@@ -141,13 +141,13 @@ def _of_evaluation(config: CommonOptions, run: Circumstances) -> Iterator[NoEffe
     if run.evaluations <= zero_shot:
         yield NoEffect(("val_num_samples", "val_frequency"), "without --val-data")
     if config.eval_every_steps:
-        yield NoEffect(("zeroshot_frequency", "val_frequency"), "beside --eval-every-steps")
+        yield NoEffect(("zeroshot_frequency", "val_frequency"), "with --eval-every-steps")
 
 
 def _of_data(config: CommonOptions, run: Circumstances) -> Iterator[NoEffect]:
     """Telling a source's kind may take a listing, so that is done only for options that are set."""
     if config.scaled_decoding and not run.may_have_large_jpegs():
-        yield NoEffect(["scaled_decoding"], "on the pictures that were tried: none is a JPEG large enough to reduce")
+        yield NoEffect(["scaled_decoding"], "on the images that were tried: none is a JPEG large enough to reduce")
     if not run.can_cache_shards:
         yield NoEffect(("shard_cache", "shard_cache_gb"), "unless training shards are in lanes, or remote and indexed")
     if not (names := changed_among(config, _READ_BY)):

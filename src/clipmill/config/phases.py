@@ -111,7 +111,7 @@ def _given(config: TrainConfig) -> dict[str, object]:
 def _check(phase: RawOptions, config: TrainConfig) -> None:
     fixed = {*_OF_THE_WHOLE_RUN, *(FIXED_UNDER_LORA if config.lora_rank else ())}
     if misplaced := sorted(phase.keys() & fixed):
-        raise InputError(f"{misplaced[0]} holds for the whole run. Move it out of `phases:`.")
+        raise InputError(f"{misplaced[0]} applies to the whole run. Move it out of `phases:`.")
     if "epochs" in phase or not (phase.get("max_steps") or phase.get("total_samples")):
         raise InputError("give the phase's own length, as max_steps or total_samples.")
 
@@ -142,6 +142,6 @@ def refuse_code(options: RawOptions, origin: str) -> None:
         has_command = any(part.strip().startswith((DATASET, "pipe:")) for part in value.split("::"))
         if has_command or (takes_code and is_import_path(value)):
             raise InputError(
-                f"The {flag_of(name)} of {origin} runs code, so it is not taken over. "
-                f"If you trust it, pass {flag_of(name)} {shlex.quote(value)}"
+                f"The {flag_of(name)} of {origin} runs code, so it is not inherited. If you trust it, pass "
+                f"{flag_of(name)} {shlex.quote(value)}"
             )

@@ -97,7 +97,7 @@ def _check(config: CommonOptions) -> None:
             flag = flag_of(sets[0]) if sets[0].startswith("imagenet") else "--data"
             command = f"clipmill eval MODEL {flag} {shlex.quote(getattr(config, sets[0]))}"
             raise InputError(f"Give --train-data to train. To evaluate only, run `{command}`.")
-        raise InputError("Give --train-data (or --data-dir): tar shards, a table, or a folder of pictures.")
+        raise InputError("Give --train-data (or --data-dir): tar shards, a table, or a folder of images.")
     upsampling_factors(config)
     require_together(config, {"split_key": "val_fraction"})
     if config.val_fraction and config.val_data:
@@ -124,7 +124,7 @@ def _check_optimizer(config: CommonOptions) -> None:
         if key in config.opt_kwargs:
             raise InputError(f"--opt-kwargs {key} would have no effect. Pass {flag} instead.")
     if config.fsdp and config.fsdp_offload_cpu and (config.ema_decay or config.opt == "muon"):
-        raise InputError("--fsdp-offload-cpu does not go with --ema-decay or --opt muon. Remove one of them.")
+        raise InputError("--fsdp-offload-cpu cannot be combined with --ema-decay or --opt muon. Remove one of them.")
 
 
 def _default_name(config: TrainConfig, imported: type[Options] | None) -> str:

@@ -31,10 +31,12 @@ class TrainConfig(_AllOptions):
     model_config = ConfigDict(extra="allow")
 
     recipe: RecipeName | ImportPath = option(
-        DEFAULT_RECIPE, "The training method: one of those listed below, or file.py:NAME for your own", fixed=True
+        DEFAULT_RECIPE,
+        "The training method: a built-in recipe, or an import path such as file.py:NAME for your own",
+        fixed=True,
     )
     recipe_like: RecipeName | None = option(
-        None, f"The recipe whose options and defaults an imported one takes (default: {DEFAULT_RECIPE})"
+        None, f"The built-in recipe whose options and defaults an imported recipe inherits (default: {DEFAULT_RECIPE})"
     )
 
     @field_validator("recipe", "recipe_like", mode="before")

@@ -85,8 +85,8 @@ def _kept_uids(outcome: "_Outcome", folder: Place) -> Uids:
     pool = uids[outcome.samples["folder"] == 0]
     if repeats := len(pool) - len(np.unique(pool)):
         log.warning(
-            f"{repeats:,} sample(s) of {folder} repeat an earlier uid. A subset takes only the first sample with a "
-            "uid, even if another was the one kept. A uid that a leak has is left out."
+            f"{repeats:,} sample(s) of {folder} repeat an earlier uid. A subset takes only the first sample with "
+            "a uid, even if another was the one kept. A uid that is shared with a leaked sample is left out."
         )
     return np.setdiff1d(uids[outcome.kept], uids[leaks])
 
@@ -95,12 +95,14 @@ def _check_folders(folders: list[Metadata], options: DedupeOptions) -> None:
     pool, *others = folders
     for other in others:
         if not (pool.store and other.store):
-            log.warning(f"Nothing says whether one model embedded {pool.folder} and {other.folder}. Make sure of it.")
+            log.warning(
+                f"Cannot check that the same model embedded {pool.folder} and {other.folder}. Make sure that it did."
+            )
         elif pool.store.info.model.digest != other.store.info.model.digest:
             mine, theirs = (each.info.model.options["model"] for each in (pool.store, other.store))
             raise InputError(
                 f"{other.folder} was made with another model, or other weights, than {pool.folder}: {theirs} and "
-                f"{mine}. Their cosines mean nothing. Embed both with one model."
+                f"{mine}. Their embeddings cannot be compared. Embed both with one model."
             )
     if options.prefer == "size" and not all(side in pool for side in _SIDES):
         raise InputError(f"--prefer size needs the columns {' and '.join(_SIDES)}, which {pool.folder} lacks.")
@@ -208,7 +210,7 @@ def _missed_fraction(neighbours: Neighbours, kept: Rows, targets: Rows, leaks_on
     sample = np.random.default_rng(0).choice(kept, min(len(kept), _ROWS_TO_CHECK), replace=False)
     missed = neighbours.count_missed(sample, targets if leaks_only else np.append(kept, targets))
     cure = " More --probes, or --exact, would find more." if missed else ""
-    log.info(f"{missed:,} of {len(sample):,} kept pictures have a match that the clusters hid.{cure}")
+    log.info(f"{missed:,} of {len(sample):,} kept images have a duplicate that the approximate search missed.{cure}")
     return missed / len(sample)
 
 
@@ -249,5 +251,7 @@ def _review(outcome: _Outcome, folders: list[Metadata], threshold: float) -> Rev
     cosines = outcome.cosine[np.append(kept[is_below], dropped)]
     total = len(kept) + len(dropped)
     counts = {other: total - int((cosines >= np.float32(other)).sum()) for other in _OTHER_THRESHOLDS}
-    summary = f"A picture is dropped if its cosine with its match, shown on its right, is at least {threshold:g}."
+    summary = (
+        f"An image is dropped if its cosine similarity with its match, shown on its right, is at least {threshold:g}."
+    )
     return Review(f"Duplicates in {folders[0].folder}", summary, total, counts, sections)

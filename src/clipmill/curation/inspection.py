@@ -136,7 +136,7 @@ class Inspection:
         if not self._dim_count:
             return []
         return [
-            f"{self._dim_count:,} 16-bit picture(s), such as {self._dim_example}, look almost black: their values "
+            f"{self._dim_count:,} 16-bit image(s), such as {self._dim_example}, look almost black: their values "
             "fit in 14 bits or fewer, as a 12-bit sensor's do. Scale them to the whole range (12-bit values by 16), "
             "or save them in 8 bits."
         ]

@@ -139,10 +139,10 @@ def overlapping_clusters(vectors: VectorFile, rows: Rows, probes: int) -> list[R
         import faiss
     except ImportError:
         raise InputError(
-            f"Clustering {len(rows):,} pictures needs faiss. Install clipmill with the [dedupe] extra, or pass --exact."
+            f"Clustering {len(rows):,} images needs faiss. Install clipmill with the [dedupe] extra, or pass --exact."
         ) from None
     count = max(1, min(round(2 * math.sqrt(len(rows))), len(rows) // _SAMPLES_PER_CLUSTER))
-    log.info(f"clustering {len(rows):,} pictures into {count:,} clusters")
+    log.info(f"clustering {len(rows):,} images into {count:,} clusters")
     size = min(len(rows), count * _SAMPLES_PER_CLUSTER)
     sample = vectors.read(np.sort(np.random.default_rng(0).choice(rows, size, replace=False)))
     # Embeddings lie in a narrow cone, whose middle is near them all. Directions from there give more even clusters.

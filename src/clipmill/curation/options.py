@@ -76,11 +76,13 @@ class FilterOptions(_SubsetOptions):
         }
         for names, is_used in uses.items():
             if not is_used and (given := changed_among(self, names)):
-                raise InputError(f"--name {self.name} has no use for {flag_of(given[0])}.")
+                raise InputError(f"--name {self.name} does not use {flag_of(given[0])}.")
         if self.score_column:
-            refuse_changed(self, ["arch"], "has no effect beside --score-column. Remove one of them.")
+            refuse_changed(self, ["arch"], "has no effect with --score-column. Remove one of them.")
         elif self.threshold is not None and abs(self.threshold) > 1:
-            raise InputError(f"--threshold {self.threshold:g} is not a cosine. Give -1 to 1, or name a --score-column.")
+            raise InputError(
+                f"--threshold {self.threshold:g} is not a cosine similarity. Give -1 to 1, or name a --score-column."
+            )
         _check_outputs(self.save_path, self.html)
 
 
@@ -100,12 +102,12 @@ class DedupeOptions(_SubsetOptions):
     def check(self) -> None:
         require_together(self, {"leaks_only": "against"})
         if self.leaks_only:
-            refuse_changed(self, ["prefer", "keep_captions"], "has no effect beside --leaks-only. Remove one of them.")
+            refuse_changed(self, ["prefer", "keep_captions"], "has no effect with --leaks-only. Remove one of them.")
         if self.exact:
-            refuse_changed(self, ["probes"], "has no effect beside --exact. Remove one of them.")
+            refuse_changed(self, ["probes"], "has no effect with --exact. Remove one of them.")
         store = place_of(self.store).resolve()
         if store in (place_of(other).resolve() for other in self.against):
-            raise InputError(f"--against {self.store} would drop every sample. Give the store of another data set.")
+            raise InputError(f"--against {self.store} would drop every sample. Give the store of another dataset.")
         if self.dropped and place_of(self.dropped).resolve().parent == store:
             raise InputError(f"--dropped {self.dropped} would be read as a part of {self.store}. Put it elsewhere.")
         _check_outputs(self.output, self.html, self.dropped)

@@ -51,7 +51,9 @@ class OutputFolder:
             intact = _are_intact(stored.paths, stored.rows["bytes"].tolist())
             broken = [os.path.basename(path) for path, sound in zip(stored.paths, intact, strict=True) if not sound]
             if broken:
-                raise InputError(f"{self.path} has lost shards. Pass --overwrite to make it anew:{listing(broken, 3)}")
+                raise InputError(
+                    f"{self.path} has lost shards. Pass --overwrite to write it again:{listing(broken, 3)}"
+                )
             remove_tree(self._work.parent)
             log.info(f"{self.path} is finished already.")
             yield stored
@@ -115,8 +117,8 @@ class OutputFolder:
             if error.errno not in _NO_ROOM:
                 raise
             raise ClipmillError(
-                f"Cannot write to {error.filename or self.path}: {error.strerror}. The finished shards are intact: "
-                "make room, and the same command continues after them."
+                f"Cannot write to {error.filename or self.path}: {error.strerror}. The finished shards are "
+                "intact: free some space, and the same command continues after them."
             ) from None
 
     @property

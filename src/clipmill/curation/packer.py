@@ -77,10 +77,10 @@ class _Packer:
         trailing = self._write_rest(done)
         undecodable = [*(problem for receipt in done for problem in receipt.problems), *trailing]
         if not done:
-            raise InputError(f"No picture of {self.rows.origin} is usable:{listing(undecodable, 5)}")
+            raise InputError(f"No image of {self.rows.origin} is usable:{listing(undecodable, 5)}")
         problems = self.rows.problems + undecodable
         if undecodable:
-            log.warning(f"{len(undecodable):,} picture(s) are unusable:{listing(undecodable, 5)}")
+            log.warning(f"{len(undecodable):,} image(s) are unusable:{listing(undecodable, 5)}")
         if problems:
             lost = sum(problem.kind != STRAY for problem in problems)
             others, path = len(problems) - lost, self.output.path / REJECTED

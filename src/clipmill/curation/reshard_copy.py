@@ -75,10 +75,10 @@ class ShardCopier:
         # A second image, such as a thumbnail or one under an unknown extension, could show the same face.
         others = [name for name, data in members.items() if name not in images[:1] and common_extension(data)]
         if not images or (faces is not None and (others or images[1:])):
-            raise DamagedSampleError("it has several pictures to blur" if images else "it has no picture")
+            raise DamagedSampleError("it has several images to blur" if images else "it has no image")
         extension, image = self._convert_image(images[0], members[images[0]], faces)
         if extension in images[1:]:
-            raise DamagedSampleError(f"its picture would replace its other .{extension} member")
+            raise DamagedSampleError(f"its image would replace its other .{extension} member")
         if faces is not None:
             tallies["blur_count"] += 1
             tallies["blur_time"] += time.perf_counter() - started

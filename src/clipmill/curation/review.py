@@ -83,7 +83,7 @@ def _show(metadata: Metadata, rows: list[int], data: str | None) -> list[_Shown]
     except (ClipmillError, OSError) as error:
         if data:
             raise
-        log.warning(f"The page lacks the pictures of {metadata.folder}. {first_line(error)} See --data.")
+        log.warning(f"The page lacks the images of {metadata.folder}. {first_line(error)} See --data.")
         records = {}
     samples = zip(table["uid"], table["key"], table["url"], table["caption"], strict=True)
     return [

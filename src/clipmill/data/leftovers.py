@@ -64,7 +64,7 @@ def _count_by_source(sampler: ShuffleSampler, firsts: Numbers, places: range) ->
     """A row for each chunk of the places."""
     sources, starts = len(firsts) - 1, places[:: _CHUNK * _CHUNKS_AT_ONCE]
     counts = [np.zeros((0, sources), np.int64)]
-    for start in track(starts, "finding where each source stands", len(starts)):
+    for start in track(starts, "finding the position in each source", len(starts)):
         records = sampler.between(start, min(start + starts.step, places.stop))
         cells = np.arange(len(records)) // _CHUNK * sources + np.searchsorted(firsts, records, side="right") - 1
         counts.append(np.bincount(cells, minlength=-(-len(records) // _CHUNK) * sources).reshape(-1, sources))

@@ -25,7 +25,7 @@ class Ramp:
 
     def describe(self) -> str:
         first, last = int(self.first_sample // self.batch_size), math.ceil(self.last_sample / self.batch_size)
-        return f"none in the first {first:,} step(s), and at full strength from step {max(first + 1, last):,}"
+        return f"off in the first {first:,} step(s), and at full strength from step {max(first + 1, last):,}"
 
 
 def weakened(settings: Augmentation, strength: float) -> Augmentation:

@@ -20,8 +20,9 @@ HELD_OUT = "the held-out data"
 def split_pairs(config: TaskOptions, data: TrainingData, team: Team) -> tuple[TrainingData, CaptionedImages]:
     if data.streams:
         raise InputError(
-            "--val-fraction needs data that can be read by position, and these shards are read whole. Name some "
-            "of them as --val-data instead, or give plain tars with --data-order indexed and without --stream."
+            "--val-fraction needs data that can be read in random order, and these shards are streamed. Name "
+            "some of them as --val-data instead, or give plain tars with --data-order indexed and without "
+            "--stream."
         )
     name, option = (config.split_key, "split_key") if config.split_key else (group_key_of(config), "group_key")
     key = SampleKey.named(name, option, config) if name else None

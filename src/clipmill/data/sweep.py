@@ -186,8 +186,8 @@ class _DamageLog:
     def _refuse_too_many(self, count: int, examples: Sequence[str]) -> None:
         if count > self._limit:
             raise InputError(
-                f"{count:,} samples cannot be read, which is over --max-damaged-fraction {self._fraction}:"
-                f"{listing(examples, 3)}\nRaise the limit to go on without them."
+                f"{count:,} samples cannot be read, which is over --max-damaged-fraction "
+                f"{self._fraction}:{listing(examples, 3)}\nRaise the limit to continue without them."
             )
 
 

@@ -148,7 +148,7 @@ def open_training_data(config: ReadOptions, team: Team, open_part: PartOpener | 
     factors = factors if factors and len(set(factors)) > 1 else None
     in_lanes = {number: source for number, source in enumerate(parts.sources) if isinstance(source, LaneSource)}
     if config.read_run and not config.lanes and len(in_lanes) == len(sizes):
-        log.info("note: --read-run has no effect in the lane order. Pass --data-order indexed to read by position.")
+        log.info("note: --read-run has no effect in the lane order. Pass --data-order indexed to use random access.")
     return TrainingData(
         Chain(parts.sources),
         sizes,

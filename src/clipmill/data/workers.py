@@ -92,7 +92,7 @@ def _checked(results: Iterator[Loaded | ClipmillError]) -> Iterator[Loaded]:
             worker.join(0.1)  # its pipes close a moment before it is gone
             if worker.exitcode is not None and worker.exitcode < 0:
                 raise ClipmillError(
-                    f"Loader worker {number} (process {worker.pid}) was killed by "
+                    f"Data loader worker {number} (process {worker.pid}) was killed by "
                     f"{signal.Signals(-worker.exitcode).name}. If memory or /dev/shm ran out, lower --workers."
                 ) from None
         raise

@@ -49,7 +49,7 @@ class ViewReader:
             raise InputError(
                 f"{views.store.folder} has no embeddings of {view.name}. It was made from {info.data.records:,} "
                 f"samples of {info.data.options['train_data']}. Train on those or on a part of them, with the same "
-                "pictures, or embed this data."
+                "images, or embed this data."
             )
         raise InputError(
             f"The teacher in {views.store.folder} saw another caption of {view.name} than {view.caption[:80]!r}. "
@@ -62,7 +62,7 @@ class ViewReader:
             contents = self._rows.read(rows)
         except OSError as error:
             raise ClipmillError(
-                f"Cannot read {error.filename}: {error.strerror}. Run the same command again once it is back."
+                f"Cannot read {error.filename}: {error.strerror}. Run the same command again when it is available."
             ) from None
         found = np.frombuffer(b"".join(each.ljust(row_type.itemsize) for each in contents), row_type)
         for row, checksum, embeddings in zip(rows, found["checksum"].tolist(), found["embeddings"], strict=True):

@@ -21,8 +21,9 @@ class BatchSplit:
     def choose(cls, global_size: int, world_size: int, largest_micro_batch: int | None, at_least: int = 1) -> Self:
         if global_size < world_size * at_least:
             raise InputError(
-                f"A global batch of {global_size} cannot give {world_size} rank(s) {at_least} micro-batch(es) each. "
-                "Use fewer ranks or a lower --accum-freq, or a larger batch in a new run."
+                f"A global batch size of {global_size} is too small for {world_size} rank(s) with {at_least} "
+                "micro-batch(es) each. Use fewer ranks or a lower --accum-freq, or a larger batch size in a new "
+                "run."
             )
         most_rows = -(-global_size // world_size)
         needed = -(-most_rows // largest_micro_batch) if largest_micro_batch else 1
@@ -46,7 +47,7 @@ class BatchSplit:
         """To follow the estimate in the start-up summary."""
         text = ""
         if self.recompute:
-            text += ", with activation checkpointing"
+            text += ", with gradient checkpointing"
         if self.recompute and self.recomputed_share < 1:
             text += f" for {self.recomputed_share:.0%} of a fast tower's blocks"
         if self.kept_graphs > 1:

@@ -187,8 +187,8 @@ class GradCache:
     def _warn_of_bypassed_parameters(self, share: Tensor) -> None:
         if not self._is_loss_checked and any(isinstance(leaf, nn.Parameter) for leaf in graph_leaves(share)):
             log.warning(
-                "The recipe's joint_loss uses a parameter directly, so that gets no gradient from it. "
-                "Return it from `forward` as a feature, with `.expand(batch_size)` if it is a scalar."
+                "The recipe's joint_loss uses a parameter directly, so that parameter gets no gradient from the "
+                "loss. Return it from `forward` as a feature, with `.expand(batch_size)` if it is a scalar."
             )
         self._is_loss_checked = True
 

@@ -120,7 +120,9 @@ def check_optimizer(options: OptimizerOptions, *, is_sharded: bool) -> None:
         _check_timm_name(options)
     whole, resumed = try_optimizer(options), try_optimizer(options, is_interrupted=True)
     if not all(map(torch.equal, whole.param_groups[0]["params"], resumed.param_groups[0]["params"])):
-        raise InputError(f"--opt {options.opt} has a state that no checkpoint would hold. Choose another optimizer.")
+        raise InputError(
+            f"--opt {options.opt} has a state that cannot be saved in a checkpoint. Choose another optimizer."
+        )
     inner = whole.inner
     if is_sharded and (type(inner).__name__ not in _ELEMENTWISE or inner.defaults.get("caution")):
         raise InputError(
@@ -163,12 +165,14 @@ def _check_timm_name(options: OptimizerOptions) -> None:
     if info.second_order:
         raise InputError(f"--opt {options.opt} needs second-order gradients, which clipmill lacks. Choose another.")
     if name.startswith("kron"):  # a trial would take minutes to compile
-        raise InputError(f"--opt {options.opt} has a random state that no checkpoint would hold. Choose another.")
+        raise InputError(
+            f"--opt {options.opt} has a random state that cannot be saved in a checkpoint. Choose another."
+        )
     taken = {"momentum": info.has_momentum, "eps": info.has_eps, "beta2": info.has_betas}
     for option in (option for option, is_taken in taken.items() if getattr(options, option) and not is_taken):
-        log.info(f"note: --{option} has no effect beside --opt {options.opt}.")
+        log.info(f"note: --{option} has no effect with --opt {options.opt}.")
     if options.opt_fallback_list and "muon" not in name:
-        log.info(f"note: --opt-fallback-list has no effect beside --opt {options.opt}.")
+        log.info(f"note: --opt-fallback-list has no effect with --opt {options.opt}.")
 
 
 def _create(groups: list[ParameterGroup], options: OptimizerOptions) -> torch.optim.Optimizer:

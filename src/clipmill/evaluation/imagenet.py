@@ -19,8 +19,8 @@ def open_imagenet(path: str, config: TaskOptions, team: Team) -> ZeroShotTask:
     renumbering = _imagenet_classes(data.class_names, path)
     if len(set(renumbering)) < len(IMAGENET_CLASSNAMES):
         log.warning(
-            f"{path} has {len(set(renumbering))} of ImageNet's 1,000 classes, so its scores are not the published "
-            f"kind. Images are ranked against all 1,000; {data.class_names[-1]!r} is read as "
+            f"{path} has {len(set(renumbering))} of ImageNet's 1,000 classes, so its scores are not comparable "
+            f"with published ones. Images are ranked against all 1,000; {data.class_names[-1]!r} is read as "
             f"{IMAGENET_CLASSNAMES[renumbering[-1]]!r}."
         )
     templates = [template("{c}") for template in OPENAI_IMAGENET_TEMPLATES]

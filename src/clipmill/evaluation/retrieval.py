@@ -60,8 +60,8 @@ class RetrievalTask(CaptionedTask):
     @property
     def right_answers(self) -> str | None:
         if self.key:
-            return f"the same picture, caption or {self.key.name}"
-        return None if self.data.is_benchmark else "the same picture or caption"
+            return f"the same image, caption or {self.key.name}"
+        return None if self.data.is_benchmark else "the same image or caption"
 
     @property
     def main_metric(self) -> str:

@@ -34,7 +34,7 @@ class WinogavilTask(Task):
     def _score(self, encoder: Encoder) -> Scores:
         images = encoder.images(self.name, self.data.pictures, attrgetter("key"))[0].cpu()
         if len(images) < len(self.data.pictures):
-            raise InputError("Its puzzles need every one of their pictures. Download it again.")
+            raise InputError("Its puzzles need all of their images. Download the dataset again.")
         cues = encoder.texts([_prompt(puzzle.cue) for puzzle in self.data.puzzles]).cpu()
         by_size = defaultdict(list)
         for puzzle, cue in zip(self.data.puzzles, cues, strict=True):

@@ -68,7 +68,7 @@ def export(
         errors = torch.stack([(F.normalize(a) - F.normalize(b)).abs().max() for a, b in pairs])
         if not errors.max() <= TOLERANCE:
             raise ClipmillError(
-                f"{library} does not give this model's embeddings: they differ by {errors[0]:.1e} for pictures and "
+                f"{library} does not give this model's embeddings: they differ by {errors[0]:.1e} for images and "
                 f"{errors[1]:.1e} for texts. Nothing was written; try another --format."
             )
         if recipe_weights:

@@ -18,7 +18,7 @@ USAGE = """\
 from sentence_transformers import SentenceTransformer
 
 model = SentenceTransformer(folder)
-similarities = model.similarity(model.encode(pictures), model.encode(texts))"""
+similarities = model.similarity(model.encode(images), model.encode(texts))"""
 
 
 def check(built: BuiltModel) -> None:

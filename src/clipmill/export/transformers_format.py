@@ -27,7 +27,7 @@ USAGE = """\
 from transformers import AutoModel, AutoProcessor
 
 model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
-inputs = processor(text=texts, images=pictures, padding="max_length", truncation=True, return_tensors="pt")
+inputs = processor(text=texts, images=images, padding="max_length", truncation=True, return_tensors="pt")
 outputs = model(**inputs)  # image_embeds, text_embeds"""
 
 # open_clip's names, and CLIPModel's. Every rule that matches applies, in this order.
@@ -154,7 +154,7 @@ def _obstacle(model: LibraryModule, text: LibraryModule, preprocess: Json, token
         "layer scale": any(not isinstance(block.ls_1, nn.Identity) for block in blocks),
         "an image tower that does not pool its class token": visual.attn_pool is not None or visual.pool_type != "tok",
         "an image tower without its first norm": isinstance(visual.ln_pre, nn.Identity),
-        "pictures or patches that are not square": len({*visual.image_size}) + len({*visual.patch_size}) > 2,
+        "images or patches that are not square": len({*visual.image_size}) + len({*visual.patch_size}) > 2,
         "a text tower that is not causal": text.attn_mask is None,
         "a text tower that does not pool its end token": pooling not in ("argmax", "eos"),
         "a text projection with a bias, or none": not isinstance(text.text_projection, nn.Parameter),

@@ -112,6 +112,6 @@ def _require_finite(snapshot: Snapshot) -> None:
     weights = [snapshot.contents["state_dict"][name] for name in snapshot.parameter_names]
     if not torch.stack([bound for weight in weights for bound in weight.aminmax()]).isfinite().all():
         raise ClipmillError(
-            f"The weights at step {snapshot.step} are not finite, and were not saved. "
-            "Earlier checkpoints are intact. Try a lower --lr."
+            f"The weights at step {snapshot.step} are not finite, and were not saved. Earlier checkpoints are "
+            "intact. Try a lower learning rate (--lr)."
         )

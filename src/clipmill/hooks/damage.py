@@ -46,7 +46,7 @@ class DamageHook(Hook):
         seen = self._samples_at(state.step)
         if state.damaged_samples > self._max_fraction * seen + (_ALLOWANCE if self._max_fraction else 0):
             report.error = InputError(
-                f"{state.damaged_samples:,} of the first {seen:,} samples are damaged, over --max-damaged-fraction "
-                f"{self._max_fraction}:{listing(descriptions, 3)}\n"
-                f"All are listed in {self._place}. Raise the limit to continue, or mend the data for a new run."
+                f"{state.damaged_samples:,} of the first {seen:,} samples are damaged, over "
+                f"--max-damaged-fraction {self._max_fraction}:{listing(descriptions, 3)}\nAll are listed in "
+                f"{self._place}. Raise the limit to continue, or fix the data for a new run."
             )

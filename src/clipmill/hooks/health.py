@@ -25,9 +25,9 @@ class HealthHook(Hook):
         in_a_row, skipped = int(report.values["skipped_in_a_row"]), int(report.values["skipped_steps"])
         if in_a_row >= (min(2, state.step) if report.is_final else self._max_skipped):
             raise ClipmillError(
-                f"The loss or its gradient was not finite in the last {in_a_row} step(s), up to step {state.step}. "
-                "They changed nothing, and earlier checkpoints are intact. "
-                "Try a lower --lr, a longer --warmup, --grad-clip-norm or another --precision."
+                f"The loss or its gradient was not finite in the last {in_a_row} step(s), up to step "
+                f"{state.step}. Those steps were skipped, and earlier checkpoints are intact. Try a lower "
+                "learning rate (--lr), a longer --warmup, --grad-clip-norm or another --precision."
             )
         if skipped > self._skipped:
             self._skipped = skipped
@@ -48,6 +48,7 @@ class HealthHook(Hook):
                 )
                 return
             log.warning(
-                f"The loss has stayed at chance ({self._chance_loss:.3f}; ln(batch) for CLIP's loss) since step "
-                f"{self._at_chance_since}, so the model is not learning. Check --lr, --warmup and the captions."
+                f"The loss has stayed at chance ({self._chance_loss:.3f}; ln(batch size) for CLIP's loss) since "
+                f"step {self._at_chance_since}, so the model is not learning. Check the learning rate (--lr), "
+                "--warmup and the captions."
             )

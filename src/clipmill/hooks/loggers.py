@@ -40,7 +40,7 @@ def check_loggers(config: LoggerOptions) -> None:
     if "wandb" in config.report_to and importlib.util.find_spec("wandb") is None:
         raise InputError("--report-to wandb needs the wandb package. Install clipmill with the [wandb] extra.")
     if config.histogram_every_steps and not config.report_to:
-        raise InputError("--histogram-every-steps needs somewhere to draw. Pass --report-to tensorboard or wandb.")
+        raise InputError("--histogram-every-steps needs a logger. Pass --report-to tensorboard or wandb.")
 
 
 @contextmanager

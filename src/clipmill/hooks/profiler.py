@@ -29,6 +29,9 @@ class ProfilerHook(Hook):
             profiler, self._profiler = self._profiler, None
             profiler.stop()
             profiler.export_chrome_trace(str(self._path))
-            log.info(f"steps {self._first + 1:,} to {state.step:,} are traced in {TRACE}; Perfetto opens it")
+            log.info(
+                f"the profiler trace of steps {self._first + 1:,} to {state.step:,} is in {TRACE}; open it with "
+                "Perfetto"
+            )
         elif not report.ends_launch:
             self.start(state)

@@ -65,6 +65,6 @@ class StopHook(Hook):
         if self._signal is None:
             self._signal, self._signalled_at = signal.Signals(number), time.monotonic()
             with suppress(OSError):  # not through the log, whose locks the interrupted code may hold
-                os.write(2, f"\n{self._signal.name}: saving after this step\n".encode())
+                os.write(2, f"\n{self._signal.name}: saving a checkpoint after this step\n".encode())
         elif number == self._signal == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
             raise KeyboardInterrupt

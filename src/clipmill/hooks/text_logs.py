@@ -43,5 +43,7 @@ def log_parameter_groups(optimizer: torch.optim.Optimizer, parameters: dict[str,
     names = {parameter: name for name, parameter in parameters.items()}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            settings = f"decay {group.get('weight_decay', 0):g}, {group.get('rate_share', 1):g} of the learning rate"
+            settings = (
+                f"weight decay {group.get('weight_decay', 0):g}, {group.get('rate_share', 1):g} of the learning rate"
+            )
             log.debug(f"parameter {names[parameter]}: {list(parameter.shape)}, {settings}")

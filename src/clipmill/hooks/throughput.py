@@ -46,7 +46,7 @@ class Throughput:
         self._starved_seconds = (self._starved_seconds or 0) + seconds if is_starved else 0
         if self._starved_seconds >= _STARVED_SECONDS and not self._has_warned:
             self._has_warned = True
-            message = f"The loader limits this run, which waits for data {share:.0%} of the time. {self._cure}."
+            message = f"Data loading is the bottleneck: training waits for data {share:.0%} of the time. {self._cure}."
             if self._world.is_main and self._has_large_jpegs():
                 message += " These JPEGs are large, so --scaled-decoding would help."
             loader_log.warning(message)
@@ -58,7 +58,7 @@ def describe_throughput(shares: Mapping[str, float], flops: float) -> str:
 
 
 def _cure(workers: int, is_remote: bool) -> str:
-    more_workers = f"Raise --workers (now {workers} a rank, with {usable_cores()} cores in reach)"
-    shrink = "store smaller pictures with --resize of `pack` or `reshard`"
+    more_workers = f"Raise --workers (now {workers} per rank, with {usable_cores()} CPU cores available)"
+    shrink = "store smaller images with --resize of `pack` or `reshard`"
     longer_reads = "start with a longer --read-run, " if is_remote else ""
     return f"{more_workers}, {longer_reads}or {shrink}"

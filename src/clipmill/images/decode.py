@@ -152,6 +152,6 @@ def _formats_for(data: bytes) -> tuple[str, ...]:
     try:
         import pillow_heif
     except ImportError:
-        raise DamagedSampleError("it is a HEIC picture; install clipmill with the [heic] extra") from None
+        raise DamagedSampleError("it is a HEIC image; install clipmill with the [heic] extra") from None
     pillow_heif.register_heif_opener()
     return ("HEIF",)

@@ -66,7 +66,9 @@ def evaluation_transform(preprocess: Json) -> Compose:
 def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None) -> Json:
     name = options.model
     if options.tokenizer or options.projection_dim:
-        raise InputError("--tokenizer and --projection-dim go with transformers' models, not open_clip's. Remove them.")
+        raise InputError(
+            "--tokenizer and --projection-dim apply to transformers' models, not open_clip's. Remove them."
+        )
     with open_clip_errors(name):
         place = name if ":" in name else name.replace("/", "-")
         if name.startswith("hf-hub:"):  # `get_model_config` would look in the default cache only
@@ -75,7 +77,7 @@ def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None
             place = f"local-dir:{Path(file).parent}"
         architecture = open_clip.get_model_config(place)
         if architecture is None and Path(name).exists():
-            cure = f"For bare weights, name their architecture: --model NAME --pretrained {name}"
+            cure = f"For a file of weights alone, name the architecture: --model NAME --pretrained {name}"
             raise InputError(f"--model {name} is not a run, nor a folder with a model's configuration. {cure}.")
         if architecture is None:
             hint = did_you_mean(name, open_clip.list_models())

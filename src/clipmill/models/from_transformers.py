@@ -114,7 +114,7 @@ def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resu
     architecture, (vision, text) = read_architecture(options, siglip, cache_dir), _places(options, cache_dir)
     stored = [None if resuming or options.pretrained or _lacks_weights(place) else place for place in (vision, text)]
     if any(stored) and not all(stored):
-        log.warning(f"{text if stored[0] else vision} has no weights, so that encoder starts from random ones.")
+        log.warning(f"{text if stored[0] else vision} has no weights, so that encoder starts from random weights.")
     with transformers_errors(options.model) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.tokenizer or text, cache_dir=cache_dir)
         processor = _image_processor(vision, architecture, options, cache_dir)
@@ -198,7 +198,7 @@ def transformers_errors(name: str) -> Iterator[ModuleType]:
         yield transformers
     except SafetensorError as error:
         cure = "Download them again; in a clone, run `git lfs pull`"
-        raise InputError(f"The weights of {name} are cut short or damaged: {first_line(error)}. {cure}.") from None
+        raise InputError(f"The weights of {name} are truncated or damaged: {first_line(error)}. {cure}.") from None
     except (ImportError, OSError, RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot create the model {name}: {first_line(error)}") from None
     finally:

@@ -31,7 +31,7 @@ def preprocess_of(processor: ImageProcessor) -> Json:
 def apply_image_options(processor: ImageProcessor, options: ModelOptions, side: int | None) -> None:
     if not hasattr(processor, "size") or getattr(processor, "do_flip_channel_order", False):
         raise InputError(
-            f"Training cannot prepare pictures as {type(processor).__name__} does. Choose another image encoder; "
+            f"Training cannot prepare images as {type(processor).__name__} does. Choose another image encoder; "
             "timm's go into an open_clip configuration, as its timm_model_name."
         )
     if options.image_resize_mode not in (None, preprocess_of(processor)["resize_mode"]):

@@ -87,8 +87,9 @@ def judge_text_change(model: nn.Module, before: int, now: int, change: Change = 
         return
     if table.sees_padding:
         log.warning(
-            f"This text tower was trained on {before} tokens, and its embeddings depend on the padding, as SigLIP's "
-            f"do. At {now} tokens they all change, and it needs training anew. To keep them, use {before} tokens."
+            f"This text tower was trained on {before} tokens, and its embeddings depend on the padding, as "
+            f"SigLIP's do. At {now} tokens they all change, and it must be trained again. To keep them, use "
+            f"{before} tokens."
         )
     elif not change.kept_text_positions and not (table.cuts and now < before):
         log.warning(

@@ -67,27 +67,57 @@ class Augmentation(Options):
 class ModelOptions(Options):
     """Model"""
 
-    model: ModelName = option("RN50", "An open_clip name, local-dir:DIR, hf-hub:REPO, or hf:NAME for transformers")
-    vision_model: EncoderName | None = option(None, "An image encoder of transformers or timm, in place of --model")
-    text_model: EncoderName | None = option(None, "A transformers text encoder to join with --vision-model")
-    tokenizer: EncoderName | None = option(None, "Another tokenizer: a name, or for a decoder `words` or file.py:NAME")
-    projection_dim: PositiveCount | None = option(None, "Embedding width of two joined encoders (default: 512)")
-    pretrained: TagOrFile | None = option(None, "An open_clip tag or a file of weights to start from")
+    model: ModelName = option(
+        "RN50",
+        "The model to train: an open_clip name, local-dir:DIR, hf-hub:REPO, hf:NAME for a transformers model, or a "
+        "run folder to fine-tune",
+    )
+    vision_model: EncoderName | None = option(None, "An image encoder from transformers or timm, in place of --model")
+    text_model: EncoderName | None = option(
+        None, "A transformers text encoder, which forms a dual encoder with --vision-model"
+    )
+    tokenizer: EncoderName | None = option(
+        None, "A tokenizer in place of the model's own: a name, or for a caption decoder `words` or file.py:NAME"
+    )
+    projection_dim: PositiveCount | None = option(
+        None, "Embedding width of the dual encoder made of --vision-model and --text-model (default: 512)"
+    )
+    pretrained: TagOrFile | None = option(
+        None, "Pretrained weights to start from: an open_clip tag, a file or folder of weights, or a run folder"
+    )
     pretrained_image: bool = option(False, "Start a timm image tower from its ImageNet weights")
     force_image_size: Annotated[tuple[PositiveCount, ...], ONE_OR_MORE] | None = option(
-        None, "Input size in pixels: one number, or height and width", min_length=1, max_length=2
+        None,
+        "Input image size in pixels: one number, or height and width. Pretrained position embeddings are resized to "
+        "match",
+        min_length=1,
+        max_length=2,
     )
-    force_context_length: PositiveCount | None = option(None, "Maximum number of tokens in a caption")
+    force_context_length: PositiveCount | None = option(
+        None, "Context length: the maximum number of tokens in a caption"
+    )
     keep_text_positions: PositiveCount | None = option(
-        None, "At a new context length, keep the first N text positions and stretch the rest. Long-CLIP keeps 20"
+        None,
+        "When the context length changes, keep the first N text position embeddings and interpolate the rest. "
+        "Long-CLIP keeps 20",
     )
     force_quick_gelu: bool = option(False, "Use the QuickGELU activation, which OpenAI's weights need")
     force_patch_dropout: ProperShare | None = option(None, "Fraction of image patches to drop in training")
-    force_custom_text: bool = option(False, "Build the text tower as a module of its own")
-    image_mean: Annotated[tuple[float, ...], ONE_OR_MORE] | None = option(None, "Mean of each input channel")
-    image_std: PositiveAmounts | None = option(None, "Standard deviation of each input channel")
-    image_interpolation: Literal["bicubic", "bilinear", "random"] | None = option(None, "Filter for resizing images")
-    image_resize_mode: Literal["shortest", "longest", "squash"] | None = option(None, "How evaluation resizes images")
+    force_custom_text: bool = option(
+        False, "Build the text tower as a separate module, as open_clip's CustomTextCLIP does"
+    )
+    image_mean: Annotated[tuple[float, ...], ONE_OR_MORE] | None = option(
+        None, "Mean of each color channel, for normalizing images (default: the model's)"
+    )
+    image_std: PositiveAmounts | None = option(
+        None, "Standard deviation of each color channel, for normalizing images (default: the model's)"
+    )
+    image_interpolation: Literal["bicubic", "bilinear", "random"] | None = option(
+        None, "Interpolation filter for resizing images (default: the model's)"
+    )
+    image_resize_mode: Literal["shortest", "longest", "squash"] | None = option(
+        None, "How evaluation fits images to the input size (default: the model's)"
+    )
 
     @field_validator("image_mean", "image_std")
     @classmethod
@@ -100,57 +130,124 @@ class ModelOptions(Options):
 class DataOptions(Options):
     """Data"""
 
-    train_data: Sources | None = option(None, "Tar shards, a table or a folder of images. Join several with ::")
-    train_data_args: Parameters = parameters("Arguments of a data set that is given as python:IMPORT_PATH")
-    train_data_upsampling_factors: Joined | None = option(None, "Sampling weight of each source, such as 1::2.5")
-    train_num_samples: PositiveCount | None = option(None, "Number of samples in an epoch (default: all)")
-    image_key: str = option(DEFAULT_IMAGE_KEY, "Extensions of the image member, in order of preference", fixed=True)
-    text_key: str = option("txt", "Extensions of the caption member, in order of preference", fixed=True)
-    json_text_key: str | None = option(None, "Caption fields (a;b) of the .json; txt is the .txt member", fixed=True)
-    json_text_key_probs: Annotated[tuple[Amount, ...], ONE_OR_MORE] | None = option(
-        None, "Draw among the fields of --json-text-key with these weights"
+    train_data: Sources | None = option(
+        None,
+        "The training data: WebDataset tar shards, a table (CSV, Parquet or JSON) or a folder of images. Join "
+        "several sources with ::",
     )
-    caption_per_line: bool = option(False, "Treat each line of a text member as a caption of its own")
-    caption_table: Sources | None = option(None, "New captions by uid: a Parquet, CSV or JSONL file, or a folder")
-    caption_table_key: str | None = option(None, "Column of captions in that table (default: found by its name)")
+    train_data_args: Parameters = parameters(
+        "Keyword arguments of a training dataset that is given as python:IMPORT_PATH"
+    )
+    train_data_upsampling_factors: Joined | None = option(
+        None, "Sampling weight of each source of --train-data, such as 1::2.5"
+    )
+    train_num_samples: PositiveCount | None = option(None, "Number of samples in an epoch (default: all)")
+    image_key: str = option(
+        DEFAULT_IMAGE_KEY,
+        "File extensions of a sample's image in a tar shard, separated by ; in order of preference",
+        fixed=True,
+    )
+    text_key: str = option(
+        "txt", "File extensions of a sample's caption, separated by ; in order of preference", fixed=True
+    )
+    json_text_key: str | None = option(
+        None,
+        "Read the caption from the first of these fields of a sample's .json file that has text, such as 'a;b'. The "
+        "name txt stands for the .txt file",
+        fixed=True,
+    )
+    json_text_key_probs: Annotated[tuple[Amount, ...], ONE_OR_MORE] | None = option(
+        None, "Choose among the fields of --json-text-key at random, with these weights"
+    )
+    caption_per_line: bool = option(False, "Treat each line of a caption file as a separate caption")
+    caption_table: Sources | None = option(
+        None,
+        "A table of new captions by uid, such as synthetic ones: a Parquet, CSV or JSONL file, or a folder of them",
+    )
+    caption_table_key: str | None = option(
+        None, "Column of --caption-table that has the captions (default: detected by its name)"
+    )
     caption_table_prob: Share = option(
-        DEFAULT_TABLE_PROB, "Probability of a new caption, for a sample that has both", fixed=True
+        DEFAULT_TABLE_PROB,
+        "Probability of using the caption from --caption-table when a sample also has its own",
+        fixed=True,
     )
     subset: Sources | None = option(None, "Use only the samples whose uids are in this .npy file, repeats included")
-    max_train_samples: PositiveCount | None = option(None, "Use only the first N samples, for a trial run")
+    max_train_samples: PositiveCount | None = option(None, "Use only the first N training samples, for a trial run")
     val_fraction: ProperShare | None = option(
-        None, "Hold out this fraction of the training data for validation, the same in every run", fixed=True
+        None,
+        "Hold out this fraction of the training data for validation. Every run holds out the same samples",
+        fixed=True,
     )
     split_key: str | None = option(
-        None, "Column whose groups --val-fraction keeps on one side (default: the recipe's groups, or pictures)"
+        None,
+        "Samples with the same value in this column stay on the same side of the --val-fraction split (default: the "
+        "recipe's groups, or samples with the same image)",
     )
-    blur_field: str | None = option(None, "Blur the boxes in this field of the .json member while loading")
-    data_root: FilePath | None = option(None, "Folder where a table's image paths start (default: the table's)")
-    csv_img_key: str | None = option(None, "Column of images in a table (default: found by its usual names)")
-    csv_caption_key: str | None = option(None, "Column of captions in a table (default: found by its usual names)")
-    csv_label_key: str | None = option(None, "Column of class names in a table (default: found by its usual names)")
+    blur_field: str | None = option(
+        None, "While loading, blur the boxes, such as faces, that this field of a sample's .json file lists"
+    )
+    data_root: FilePath | None = option(
+        None, "Folder that a table's image paths are relative to (default: the table's folder)"
+    )
+    csv_img_key: str | None = option(None, "Column of images in a table (default: detected by its name)")
+    csv_caption_key: str | None = option(None, "Column of captions in a table (default: detected by its name)")
+    csv_label_key: str | None = option(None, "Column of class names in a table (default: detected by its name)")
     csv_separator: str | None = option(None, "Character between the columns of a table (default: detected)")
     csv_encoding: str | None = option(None, "Text encoding of a table, such as cp1250 (default: detected)")
-    caption_template: Texts = option((), "Make captions from the class name, {c}, or a table's columns: {title}")
-    split: Texts = option((), "Use only these splits of a table or a data set's folder, such as train")
-    leaf_classes: bool = option(False, "In nested class folders, take each image's own folder for its class")
-    aug_cfg: Annotated[Augmentation, KEY_VALUE_PAIRS] = Field(
-        default_factory=Augmentation, description="Data augmentation settings, as in open_clip"
+    caption_template: Texts = option(
+        (),
+        "Make captions from these templates, where {c} is the class name and a name such as {title} is a column of "
+        "the table",
     )
-    aug_ramp_start: Amount | None = option(None, "Augment nothing before this epoch, and gradually more after it")
-    aug_ramp_epochs: Amount | None = option(None, "Epochs until --aug-cfg has its full strength (default: the rest)")
+    split: Texts = option((), "Use only these splits of a table or dataset folder, such as train")
+    leaf_classes: bool = option(
+        False, "In nested class folders, use the folder that directly holds an image as its class"
+    )
+    aug_cfg: Annotated[Augmentation, KEY_VALUE_PAIRS] = Field(
+        default_factory=Augmentation,
+        description="Data augmentation settings, as in open_clip: scale, ratio, color_jitter, color_jitter_prob, "
+        "gray_scale_prob, re_prob, re_count and use_timm",
+    )
+    aug_ramp_start: Amount | None = option(
+        None, "Use no augmentation before this epoch, and increase it gradually afterwards"
+    )
+    aug_ramp_epochs: Amount | None = option(
+        None,
+        "Number of epochs from --aug-ramp-start until --aug-cfg has its full strength (default: the rest of the run)",
+    )
     views: PositiveCount | None = option(
-        None, "Give each picture K fixed augmentations, so that frozen features can be cached", fixed=True, le=1024
+        None,
+        "Give each image this many fixed augmentations instead of a new one in every epoch, so that the features of "
+        "frozen layers can be cached. It changes the result",
+        fixed=True,
+        le=1024,
     )
     scaled_decoding: bool = option(False, "Decode large JPEGs at a reduced size. It is faster, but changes the pixels")
     read_run: PositiveCount | None = option(
-        None, "Number of neighbouring samples that are read together (default: 1, up to 32 in a bucket)", fixed=True
+        None,
+        "Number of consecutive samples that are read from a shard in one request (default: 1, or up to 32 in a bucket)",
+        fixed=True,
     )
-    stream: bool = option(False, "Read shards whole, in the lane order (default: for remote shards without an index)")
-    data_order: DataOrder | None = option(None, "Order of the data: indexed is a global shuffle, lanes is --stream")
-    lanes: PositiveCount | None = option(None, "Lanes of the lane order (default: 4 for each rank)", fixed=True)
+    stream: bool = option(
+        False,
+        "Stream whole shards, in the lane order, instead of reading single samples through an index (default: on for "
+        "remote shards without an index)",
+    )
+    data_order: DataOrder | None = option(
+        None, "How the data is shuffled: indexed shuffles all samples, and lanes streams whole shards, as --stream does"
+    )
+    lanes: PositiveCount | None = option(
+        None,
+        "Number of shard streams (lanes) that feed each batch when streaming. To resume on more GPUs later, start "
+        "with 4 for each of them (default: 4 for each rank, or 16 in a single process)",
+        fixed=True,
+    )
     shuffle_block: PositiveCount | None = option(
-        None, "Samples that each lane shuffles together (default: 8,192 or a shard, less in a small cache)", fixed=True
+        None,
+        "Number of samples that each lane shuffles together when streaming, like a shuffle buffer (default: 8,192 or "
+        "one shard, and fewer if the shard cache is small)",
+        fixed=True,
     )
     seed: Count = option(0, "Random seed of the initial weights, the data order and the augmentation", fixed=True)
 
@@ -169,44 +266,75 @@ class DataOptions(Options):
 class LoaderOptions(Options):
     """Data loading"""
 
-    workers: Count = option(4, "Number of data loader processes for each rank")
+    workers: Count = option(4, "Number of data loader worker processes for each rank")
     index_cache: FilePath | None = option(None, "Folder for the shards' indexes (default: beside the shards)")
-    shard_cache: FilePath | None = option(None, "Folder for this node's copies of remote shards (default: in $TMPDIR)")
-    shard_cache_gb: PositiveAmount | None = option(None, "Largest size of that cache, in GB (default: 50)")
-    allow_damaged_shards: bool = option(False, "Use what is left of missing or truncated shards")
+    shard_cache: FilePath | None = option(
+        None,
+        "Folder for this node's copies of remote shards, best on a local SSD (default: in $XDG_CACHE_HOME or $TMPDIR)",
+    )
+    shard_cache_gb: PositiveAmount | None = option(None, "Maximum size of the shard cache, in GB (default: 50)")
+    allow_damaged_shards: bool = option(
+        False, "Use the readable samples instead of stopping when shards are missing or truncated"
+    )
     max_damaged_fraction: Share = option(0.05, "Stop when more than this fraction of the samples is unusable")
-    max_image_pixels: Count = option(DEFAULT_MAX_IMAGE_PIXELS, "Larger images count as damaged. 0 means no limit")
+    max_image_pixels: Count = option(
+        DEFAULT_MAX_IMAGE_PIXELS, "Images with more pixels than this count as damaged. 0 means no limit"
+    )
 
 
 class RecipeOptions(Options):
     """Recipe"""
 
-    scale: Location | None = option(None, "A preset: debug, small, medium, large, xlarge, laptop, or a YAML file")
+    scale: Location | None = option(
+        None,
+        "A preset of options: one of DataComp's scales (debug, small, medium, large, xlarge), laptop, or a YAML file",
+    )
     recipe: str = ""  # `TrainConfig` gives this and `recipe_like` their choices
-    recipe_args: Parameters = parameters("Arguments of the function that makes an imported recipe")
+    recipe_args: Parameters = parameters("Keyword arguments of the function that makes an imported recipe")
     recipe_like: str | None = None
-    siglip: bool | None = option(None, "Use the sigmoid loss (default: on for a transformers SigLIP)", fixed=True)
+    siglip: bool | None = option(
+        None,
+        "Use SigLIP's sigmoid loss instead of CLIP's softmax loss (default: on for a transformers SigLIP model)",
+        fixed=True,
+    )
 
 
 class ScheduleOptions(Options):
     """Batch size, length of the run and learning rate schedule"""
 
-    global_batch_size: PositiveCount | None = option(None, "Samples in one step, on any number of GPUs", fixed=True)
-    epochs: PositiveAmount = option(32, "Length of the run in passes over the data")
+    global_batch_size: PositiveCount | None = option(
+        None,
+        "Number of samples in one optimizer step, over all GPUs and gradient accumulation steps (default: "
+        "--batch-size x ranks x --accum-freq when the run first starts)",
+        fixed=True,
+    )
+    epochs: PositiveAmount = option(32, "Length of the run in epochs, which may be a fraction")
     max_steps: PositiveCount | None = option(None, "Length of the run in optimizer steps")
     total_samples: PositiveCount | None = option(None, "Length of the run in samples seen")
     phases: tuple[dict[str, Any], ...] = option(
-        (), "In a YAML file: a list of sets of options, each with its own max_steps or total_samples"
+        (),
+        "The phases of the run, only in a YAML file: a list of sets of options, each with its own max_steps or "
+        "total_samples",
     )
     warmup: Count = option(10000, "Number of steps of linear learning rate warmup")
-    warmup_ratio: Share | None = option(None, "Warmup as a fraction of the run (default: 0.05 for a pretrained model)")
-    rewarmup: Count = option(0, "Warm up anew over N steps when a run goes on with another schedule")
+    warmup_ratio: Share | None = option(
+        None, "Length of the learning rate warmup as a fraction of the run (default: 0.05 for a pretrained model)"
+    )
+    rewarmup: Count = option(
+        0, "Warm the learning rate up again over N steps when a run continues with another schedule"
+    )
     lr_scheduler: ScheduleName = option("cosine", "Learning rate schedule after the warmup")
     skip_scheduler: bool = option(False, "Keep the learning rate constant, with no warmup")
-    epochs_cooldown: Amount | None = option(None, "Length of the cooldown of const-cooldown, in epochs")
-    cooldown_steps: Count | None = option(None, "Length of the cooldown of const-cooldown, in steps")
+    epochs_cooldown: Amount | None = option(
+        None, "Length of the learning rate cooldown of --lr-scheduler const-cooldown, in epochs"
+    )
+    cooldown_steps: Count | None = option(
+        None, "Length of the learning rate cooldown of --lr-scheduler const-cooldown, in steps"
+    )
     lr_cooldown_end: Amount = option(0.0, "Learning rate at the end of the cooldown")
-    lr_cooldown_power: PositiveAmount = option(1.0, "Exponent of the cooldown's polynomial decay")
+    lr_cooldown_power: PositiveAmount = option(
+        1.0, "Exponent of the polynomial decay of the learning rate during the cooldown"
+    )
 
     @field_validator("phases", mode="before")
     @classmethod
@@ -220,11 +348,17 @@ class OptimizerOptions(Options):
     """Optimizer"""
 
     opt: str = option("adamw", "The optimizer: adamw, nadamw, muon, or one of timm's, such as timm/lamb", fixed=True)
-    opt_kwargs: Parameters = parameters("Further arguments of the optimizer, such as trust_clip=True")
-    opt_fallback_list: Texts = option((), "Glob patterns of parameters that timm's Muon leaves to AdamW", fixed=True)
+    opt_kwargs: Parameters = parameters("Further keyword arguments of the optimizer, such as trust_clip=True")
+    opt_fallback_list: Texts = option(
+        (), "Glob patterns of the parameters that timm's Muon updates with AdamW instead", fixed=True
+    )
     momentum: Amount | None = option(None, "Momentum of one of timm's optimizers (default: 0.9)")
-    fast: bool = option(False, "Reach an accuracy sooner, by means that change the result: --opt muon")
-    lr: Amount = option(5e-4, "Peak learning rate. For a pretrained model the default is lower")
+    fast: bool = option(
+        False,
+        "Use methods that reach the same accuracy in fewer steps but change the result. At present this means --opt "
+        "muon",
+    )
+    lr: Amount = option(5e-4, "Peak learning rate. For a pretrained model, the default is lower")
     beta1: ProperShare = option(0.9, "AdamW's decay rate for the first moment")
     beta2: ProperShare | None = option(
         None, "AdamW's decay rate for the second moment (default: 0.98 if the model's name has 'vit', else 0.999)"
@@ -232,9 +366,11 @@ class OptimizerOptions(Options):
     eps: PositiveAmount | None = option(
         None, "Epsilon in AdamW's denominator (default: 1e-6 if the model's name has 'vit', else 1e-8)"
     )
-    wd: Amount = option(0.2, "Strength of the weight decay")
+    wd: Amount = option(0.2, "Weight decay. As in open_clip, biases, norms and position embeddings get none")
     wd_exclude: Texts = option((), "Glob patterns of further parameters that get no weight decay")
-    grad_clip_norm: PositiveAmount | None = option(None, "Clip the gradient to this norm")
+    grad_clip_norm: PositiveAmount | None = option(
+        None, "Gradient clipping: the maximum norm of the gradient (default: no clipping)"
+    )
 
     @field_validator("opt")
     @classmethod
@@ -247,82 +383,169 @@ class FineTuningOptions(Options):
     """Freezing, LoRA and each tower's learning rate"""
 
     lock_image: bool = option(False, "Freeze the image tower")
-    lock_image_unlocked_groups: Count = option(0, "With --lock-image, train the last N groups: projection, then blocks")
+    lock_image_unlocked_groups: Count = option(
+        0,
+        "With --lock-image, still train the image tower's last N layer groups. The projection is one group, and so "
+        "is each block",
+    )
     lock_image_freeze_bn_stats: bool = option(False, "With --lock-image, freeze the BatchNorm statistics too")
     lock_text: bool = option(False, "Freeze the text tower")
-    lock_text_unlocked_layers: Count = option(0, "With --lock-text, train the last N groups: projection, then blocks")
+    lock_text_unlocked_layers: Count = option(
+        0,
+        "With --lock-text, still train the text tower's last N layer groups. The projection is one group, and so is "
+        "each block",
+    )
     lock_text_freeze_layer_norm: bool = option(True, "With --lock-text, freeze the layer norms too")
     unfreeze_blocks: int | None = option(
-        None, "Train only the image tower's last N blocks, final norm and projection. -1 trains all of it", ge=-1
+        None,
+        "Train only the image tower's last N blocks, final norm and projection. 0 trains the projection alone, and "
+        "-1 the whole tower",
+        ge=-1,
     )
-    lora_rank: PositiveCount | None = option(None, "Train LoRA adapters of this rank, not the blocks", fixed=True)
-    lora_alpha: PositiveAmount | None = option(None, "Scale LoRA by alpha / rank (default: the rank)", fixed=True)
+    lora_rank: PositiveCount | None = option(
+        None,
+        "Train LoRA adapters of this rank instead of the blocks' attention and MLP weights. Checkpoints hold the "
+        "merged weights",
+        fixed=True,
+    )
+    lora_alpha: PositiveAmount | None = option(
+        None, "LoRA's alpha: the adapters are scaled by alpha / rank (default: the rank)", fixed=True
+    )
     image_lr: Amount | None = option(None, "Peak learning rate of the image tower (default: --lr)")
     text_lr: Amount | None = option(None, "Peak learning rate of the text tower (default: --lr)")
-    image_layer_decay: Decay | None = option(None, "Layer-wise learning rate decay in the image tower")
-    text_layer_decay: Decay | None = option(None, "Layer-wise learning rate decay in the text tower")
+    image_layer_decay: Decay | None = option(
+        None,
+        "Layer-wise learning rate decay in the image tower: each layer group gets this fraction of the next one's "
+        "learning rate",
+    )
+    text_layer_decay: Decay | None = option(
+        None,
+        "Layer-wise learning rate decay in the text tower: each layer group gets this fraction of the next one's "
+        "learning rate",
+    )
 
 
 class ExecutionOptions(Options):
     """Devices, memory and speed (these may change when a run resumes)"""
 
     batch_size: PositiveCount | None = option(
-        None, "Batch size of one forward pass (default: 64). With --global-batch-size only a cap (default: what fits)"
+        None,
+        "Batch size of one forward pass on each rank (default: 64). With --global-batch-size, it is only an upper "
+        "limit (default: what fits in memory)",
     )
-    accum_freq: PositiveCount = option(1, "Gradient accumulation steps. With --global-batch-size, the least number")
+    accum_freq: PositiveCount = option(
+        1, "Number of gradient accumulation steps. With --global-batch-size, it is the minimum number"
+    )
     device: str = option("auto", "Device to run on: auto, cpu, cuda or cuda:N")
-    precision: PrecisionName = option("amp_bf16", "Mixed precision: amp_bf16 is bfloat16, and amp is float16")
-    grad_checkpointing: bool | None = option(None, "Recompute activations to save memory (default: where needed)")
+    precision: PrecisionName = option(
+        "amp_bf16",
+        "Precision of the forward pass: amp_bf16 is bfloat16 mixed precision, amp is float16 mixed precision, and "
+        "fp32 is float32. The weights always stay in float32",
+    )
+    grad_checkpointing: bool | None = option(
+        None,
+        "Gradient checkpointing: recompute activations in the backward pass to save memory (default: on where memory "
+        "needs it)",
+    )
     kept_graphs: PositiveCount | None = option(
-        None, "Micro-batches that keep their activations, and so need no second forward pass (default: as many as fit)"
+        None,
+        "With gradient accumulation, the number of micro-batches that keep their activations, and so need no second "
+        "forward pass (default: as many as fit in memory)",
     )
-    device_memory: PositiveAmount | None = option(None, "Memory of each rank in GiB (default: its device's)")
-    fsdp: bool = option(False, "Shard the weights, gradients and optimizer state across the ranks")
+    device_memory: PositiveAmount | None = option(
+        None,
+        "Memory that each rank may use in GiB, from which the micro-batch size is chosen (default: that of its device)",
+    )
+    fsdp: bool = option(False, "Shard the weights, gradients and optimizer state across the ranks with FSDP2")
     fsdp_no_reshard_after_forward: bool = option(
-        False, "Under --fsdp, keep the gathered weights for the backward pass: less traffic, more memory"
+        False,
+        "With --fsdp, keep the gathered weights until the backward pass. This needs less communication and more memory",
     )
-    fsdp_offload_cpu: bool = option(False, "Under --fsdp, keep the shards in host memory, and update them there")
-    fast_towers: bool = option(True, "Skip work in the towers that cannot change the result")
+    fsdp_offload_cpu: bool = option(
+        False, "With --fsdp, keep the sharded weights and optimizer state in CPU memory, and update them there"
+    )
+    fast_towers: bool = option(
+        True, "Skip work in the image and text towers that cannot change the result, such as computing on padding"
+    )
     cache_features: bool | None = option(
-        None, "Keep the outputs of frozen towers and blocks on disk for later epochs (default: where it pays)"
+        None, "Cache the outputs of frozen towers and blocks on disk for later epochs (default: on where it saves time)"
     )
-    feature_cache: FilePath | None = option(None, "Folder for this node's cached features (default: in $TMPDIR)")
-    feature_cache_gb: PositiveAmount | None = option(None, "Largest size of the feature cache, in GB (default: 50)")
+    feature_cache: FilePath | None = option(
+        None, "Folder for this node's cached features, on a local disk (default: in $XDG_CACHE_HOME or $TMPDIR)"
+    )
+    feature_cache_gb: PositiveAmount | None = option(
+        None,
+        "Maximum size of the feature cache, in GB. It never takes more than half of the disk's free space (default: "
+        "50)",
+    )
     torchcompile: bool = option(False, "Compile the towers with torch.compile")
     torchcompile_backend: str = option("inductor", "Backend of torch.compile")
     torchcompile_mode: Literal["default", "max-autotune-no-cudagraphs"] | None = option(None, "Mode of torch.compile")
-    deterministic: bool = option(False, "On CUDA, turn TF32 and autotuning off to get the same bits in every run")
+    deterministic: bool = option(
+        False, "On CUDA, turn off TF32 and cuDNN autotuning, so that every run gives bit-identical results"
+    )
     use_bn_sync: bool | None = option(None, "Synchronize BatchNorm across CUDA ranks (default: the recipe's choice)")
     ddp_static_graph: bool = option(False, "Use DDP's static graph. It has no effect with gradient accumulation")
-    dist_backend: Literal["nccl", "gloo"] | None = option(None, "Backend of torch.distributed (default: by device)")
-    no_set_device_rank: bool = option(False, "Use GPU 0 in every process, for launchers that show each only its own")
+    dist_backend: Literal["nccl", "gloo"] | None = option(
+        None, "Backend of torch.distributed (default: nccl on CUDA, and gloo on the CPU)"
+    )
+    no_set_device_rank: bool = option(
+        False, "Use GPU 0 in every process, for launchers that make only one GPU visible to each process"
+    )
     cache_dir: FilePath | None = option(None, "Folder for downloaded models and tokenizers")
-    max_skipped_steps: PositiveCount = option(10, "Stop after this many non-finite steps in a row")
-    rank_timeout: PositiveAmount = option(1200, "Seconds to wait for a rank that is missing or makes no progress")
+    max_skipped_steps: PositiveCount = option(
+        10,
+        "Stop after this many steps in a row whose loss or gradient is NaN or infinite. Such steps are always skipped",
+    )
+    rank_timeout: PositiveAmount = option(
+        1200, "Seconds to wait for a rank that is missing or makes no progress, before the job ends with an error"
+    )
 
 
 class CheckpointOptions(Options):
     """Run folder and checkpoints"""
 
-    output_dir: FilePath = option("logs", "The run folder is <output-dir>/<name>, on disk or in a bucket")
-    name: str | None = option(None, "Name of the run (default: <scale>_scale, or derived from the options)")
-    description: str = option("", "A note that is kept with the run")
-    remote_sync: FilePath | None = option(None, "Mirror a local run folder to <remote-sync>/<name>")
-    remote_sync_frequency: PositiveAmount = option(300, "Seconds between copies of the logs to a bucket")
-    resume: Location = option("latest", "Where to start: latest, a checkpoint, or bare weights to fine-tune")
-    continue_from: FilePath | None = option(
-        None, "Start a new run with the state, the data position and the options of this run or checkpoint"
+    output_dir: FilePath = option(
+        "logs", "Folder for runs, on disk or in a bucket. Logs and checkpoints go to <output-dir>/<name>"
     )
-    save_every_steps: Count = option(0, "Save a checkpoint at multiples of this step")
-    save_every_minutes: Amount = option(15, "Save a checkpoint when this long has passed. 0 means never")
-    save_frequency: Count = option(0, "Save a checkpoint every N epochs")
-    num_checkpoints: PositiveCount | None = option(None, "Divide the run into N epochs, and save after each")
+    name: str | None = option(
+        None,
+        "Name of the run. Running again with the same name resumes it (default: <scale>_scale, or derived from the "
+        "options)",
+    )
+    description: str = option("", "A note that is kept with the run")
+    remote_sync: FilePath | None = option(
+        None, "Mirror the local run folder, with its checkpoints, to <remote-sync>/<name>, such as in an S3 bucket"
+    )
+    remote_sync_frequency: PositiveAmount = option(300, "Seconds between copies of the logs to a bucket")
+    resume: Location = option(
+        "latest",
+        "What to resume from: latest for the run's newest checkpoint, the path of a checkpoint, or a file of weights "
+        "to fine-tune from step 0",
+    )
+    continue_from: FilePath | None = option(
+        None,
+        "Start a new run from this run or checkpoint, with its weights, optimizer state, position in the data and "
+        "options",
+    )
+    save_every_steps: Count = option(0, "Save a checkpoint every N steps. 0 turns this off")
+    save_every_minutes: Amount = option(
+        15, "Save a checkpoint when this many minutes have passed since the last one. 0 turns this off"
+    )
+    save_frequency: Count = option(0, "Save a checkpoint every N epochs. 0 turns this off")
+    num_checkpoints: PositiveCount | None = option(
+        None, "Divide the run into N epochs, and save a checkpoint after each"
+    )
     keep_checkpoints: Count | None = option(
-        None, "Keep only the newest N checkpoints. 0 keeps all (default: 3, and those saved by epochs)"
+        None,
+        "Keep only the newest N checkpoints. 0 keeps all (default: the newest 3, and all that were saved at the end "
+        "of an epoch)",
     )
     delete_previous_checkpoint: bool = option(False, "The same as --keep-checkpoints 2")
     export: Literal["native", "open_clip", "transformers", "sentence-transformers", "none"] = option(
-        "none", "Export the model to <run>/export at the end. native is the model's own library"
+        "none",
+        "Export the model in this format to <run>/export at the end of the run. native is the library that the model "
+        "came from",
     )
 
     @field_validator("name")
@@ -338,44 +561,67 @@ class LoggerOptions(Options):
 
     log_every_n_steps: PositiveCount = option(100, "Log the metrics every N steps")
     debug: bool = option(False, "Also log the libraries' versions, every option and every trained parameter")
-    log_local: bool = option(False, "Let the first rank of each further node write out-<rank>.log in the run folder")
-    histogram_every_steps: Count = option(0, "Log histograms of the weights and gradients every N steps")
+    log_local: bool = option(
+        False, "Let the first rank of every other node write its log to out-<rank>.log in the run folder"
+    )
+    histogram_every_steps: Count = option(
+        0, "Log histograms of the weights and gradients every N steps. 0 turns this off"
+    )
     report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], COMMA_SEPARATED] = option(
         ("tensorboard",), "Loggers to use: tensorboard, wandb, both with a comma, or none"
     )
     report_to_wandb: bool = option(False, "Add wandb to --report-to")
     report_to_tb: bool = option(False, "Add tensorboard to --report-to")
-    wandb_project_name: str = option("open-clip", "Name of the wandb project")
-    wandb_notes: str = option("", "Notes for the wandb run")
+    wandb_project_name: str = option("open-clip", "Name of the Weights & Biases project")
+    wandb_notes: str = option("", "Notes for the Weights & Biases run")
 
 
 class EvaluationOptions(Options):
     """Evaluation (at step 0, at regular intervals and at the end)"""
 
     zeroshot_data: Sources | None = option(
-        None, "Class folders, a table with labels, or CLIP_benchmark's layout. Join several with ::"
+        None,
+        "Data for zero-shot classification: class folders, a table with labels, or CLIP_benchmark's layout. Join "
+        "several with ::",
     )
-    template: Texts = option((), "Prompts for zero-shot classification, with {c} for the class name")
+    template: Texts = option((), "Prompt templates for zero-shot classification, with {c} for the class name")
     imagenet_val: FilePath | None = option(None, "ImageNet's validation set, scored with open_clip's prompts")
     imagenet_v2: FilePath | None = option(None, "The ImageNetV2 test set, scored with open_clip's prompts")
     val_data: Sources | None = option(None, "Validation data, in any form that --train-data takes")
-    val_data_args: Parameters = parameters("Arguments of validation data that is given as python:IMPORT_PATH")
-    val_split: Texts = option((), "Evaluate on these splits of a table or a data set's folder, such as val")
+    val_data_args: Parameters = parameters(
+        "Keyword arguments of a validation dataset that is given as python:IMPORT_PATH"
+    )
+    val_split: Texts = option((), "Evaluate on these splits of a table or dataset folder, such as val")
     val_num_samples: PositiveCount | None = option(None, "Use only this many validation samples (default: all)")
     zeroshot_frequency: Count = option(2, "Run the zero-shot evaluations every N epochs")
     val_frequency: Count = option(1, "Evaluate on --val-data every N epochs")
-    eval_every_steps: PositiveCount | None = option(None, "Run all evaluations every N steps, not by epochs")
-    best_metric: str | None = option(None, "Keep the checkpoint that is best by this metric, such as zeroshot_top1")
-    ema_decay: ProperShare | None = option(None, "Also keep and evaluate an EMA of the weights, with this decay")
-    alpha: Share | None = option(None, "Evaluate and export a WiSE-FT blend with this share of the trained weights")
+    eval_every_steps: PositiveCount | None = option(None, "Run all evaluations every N steps, instead of by epochs")
+    best_metric: str | None = option(
+        None,
+        "Keep the checkpoint with the best value of this metric, such as zeroshot_top1, as checkpoints/best.pt. "
+        "Lower is better for names with `loss` in them",
+    )
+    ema_decay: ProperShare | None = option(
+        None,
+        "Also keep and evaluate an exponential moving average (EMA) of the weights, with this decay, such as 0.999",
+    )
+    alpha: Share | None = option(
+        None, "Evaluate and export a WiSE-FT interpolation between the starting weights (0) and the trained weights (1)"
+    )
 
 
 class LaunchOptions(Options):
-    """This launch only"""
+    """Stopping early and profiling (these are not stored with the run)"""
 
-    stop_after_step: Count | None = option(None, "Save and stop at this step, without changing the schedule")
-    max_train_minutes: PositiveAmount | None = option(None, "Save and stop after this many minutes")
-    profile: bool = option(False, "Write a PyTorch profiler trace of three steps to <run>/profile.json.gz")
+    stop_after_step: Count | None = option(
+        None, "Save a checkpoint and stop after this step, without changing the schedule. The run can be resumed"
+    )
+    max_train_minutes: PositiveAmount | None = option(
+        None, "Save a checkpoint and stop after this many minutes. The same command resumes the run"
+    )
+    profile: bool = option(
+        False, "Write a PyTorch profiler trace of the fourth to sixth steps to <run>/profile.json.gz"
+    )
 
 
 class ReadOptions(LoaderOptions, DataOptions):

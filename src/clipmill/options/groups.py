@@ -5,7 +5,9 @@ from clipmill.options.base import Options, option
 
 class GroupOptions(Options):
     group_key: str | None = option(
-        None, "Column, member or JSON field that names a sample's group. The samples of one group are positives"
+        None,
+        "Column, file extension or JSON field that names a sample's group, such as a product id. The samples of one "
+        "group are positives for each other",
     )
 
 

@@ -20,7 +20,7 @@ RECIPE_ALIASES = {"region_clip": "regionclip"}  # values of --method-type
 _SYNTHETIC = "python:clipmill.sources.synthetic:SyntheticPairs"
 _TILED = "the loss always covers the global batch, in tiles, with exact gradients"
 _WORKERS = "workers always last for the whole run"
-_BLOCKS = "the towers are compiled block by block, and settle on their shapes"
+_BLOCKS = "the towers are compiled block by block, and adapt to their input shapes"
 
 # Accepted with a note, because the behaviour that they ask for is built in.
 NEEDLESS_SWITCHES = {
@@ -42,7 +42,7 @@ NEEDLESS_VALUES = {
     "log_metric_every_n_steps": "--log-every-n-steps sets the interval for every destination",
     "train_loss_ema_samples": "the logged loss is that of the step's global batch, unsmoothed",
     "caption_loss_compute_dtype": "losses are always computed in float32",
-    "dataset_type": "the kind of data is recognised",
+    "dataset_type": "the kind of data is detected",
     "dist_url": "the address comes from torchrun or SLURM",
     "fsdp_checkpoint": "checkpoints are sharded, and epoch_latest.pt has the whole weights",
     "val_retrieval_chunk_size": "retrieval is always scored exactly, in blocks of bounded memory",
@@ -72,7 +72,7 @@ def with_synthetic_data(layer: RawOptions) -> RawOptions:
     if layer.get("dataset_type") != "synthetic":
         return layer
     if layer.get("train_data"):
-        log.info("note: --train-data has no effect beside --dataset-type synthetic.")
+        log.info("note: --train-data has no effect with --dataset-type synthetic.")
     return {name: value for name, value in layer.items() if name != "dataset_type"} | {"train_data": _SYNTHETIC}
 
 
@@ -87,4 +87,4 @@ def note_for_needless(name: str, value: object) -> str | None:
 def refuse_if_missing(name: str) -> None:
     for feature, prefixes in _MISSING.items():
         if name.startswith(prefixes):
-            raise InputError(f"{flag_of(name)} is open_clip's, but clipmill lacks {feature}. Remove it to go on.")
+            raise InputError(f"{flag_of(name)} is open_clip's, but clipmill lacks {feature}. Remove it to continue.")

@@ -25,13 +25,13 @@ _TRAINING_CHARTS = {
     "loss": ("Loss", Style(may_be_log=True)),
     "lr": ("Learning rate", Style(from_zero=True)),
     "grad_norm": ("Gradient norm", Style(may_be_log=True, from_zero=True)),
-    "samples_per_second": ("Samples a second", Style(from_zero=True)),
+    "samples_per_second": ("Samples per second", Style(from_zero=True)),
     WAITING: ("Waiting for data", _SHARE),
 }
 # These are charted only once they are above zero.
 _COUNTS = {"skipped_steps": "Skipped steps so far", "damaged_samples": "Replaced samples so far"}
 # And these once they take a share of the time that matters.
-_SHARES = {"time/communication": "Waiting for other ranks", "time/saving": "Waiting for saves"}
+_SHARES = {"time/communication": "Waiting for other ranks", "time/saving": "Waiting for checkpoint saves"}
 _NOTABLE_SHARE = 0.02
 _NEVER_CHARTED = ("samples_seen", "data_wait", "flops_per_second")
 

@@ -47,16 +47,16 @@ def advise(
     _mention_unused_augmentation(config.aug_cfg)
     _mention_precision(config, world)
     if config.fsdp and split.world_size == 1:
-        log.info("note: in a single process, --fsdp changes only the form of the checkpoints.")
+        log.info("note: in a single process, --fsdp changes only the format of the checkpoints.")
 
 
 def mention_changed_ema(decay: float | None, checkpoint: Checkpoint) -> None:
     if decay and EMA_WEIGHTS not in checkpoint.contents:
-        log.info(f"note: the average of the weights begins now, after step {checkpoint.step:,}.")
+        log.info(f"note: the EMA of the weights begins now, after step {checkpoint.step:,}.")
     elif not decay and EMA_WEIGHTS in checkpoint.contents:
         log.warning(
-            f"{checkpoint.path} has an average of the weights, which later checkpoints will lack. "
-            f"Pass --ema-decay {checkpoint.facts.config['ema_decay']} to keep it."
+            f"{checkpoint.path} has an EMA of the weights, which later checkpoints will lack. Pass --ema-decay "
+            f"{checkpoint.facts.config['ema_decay']} to keep it."
         )
 
 
@@ -64,14 +64,14 @@ def mention_unused_lengths(config: TrainConfig, course: Course) -> None:
     """`config` is the whole run's."""
     if config.phases and not (config.scale or config.continue_from):
         for name in changed_among(config, LENGTHS):
-            log.info(f"note: {flag_of(name)} has no effect beside `phases:`, where each has its own length.")
+            log.info(f"note: {flag_of(name)} has no effect with `phases:`, where each has its own length.")
     if config.rewarmup and not any(phase.schedule.rewarmup_step for phase in course.phases):
-        log.info("note: --rewarmup has no effect until the run goes on with another schedule.")
+        log.info("note: --rewarmup has no effect until the run continues with another schedule.")
 
 
 def _kind_of(source: str) -> DataKind:
     if source.startswith(DATASET):
-        return "imported data sets"
+        return "imported datasets"
     if holds_shards(source):
         return "tar shards"
     return "tables" if tables_at(source) else "folders of images"

@@ -132,7 +132,7 @@ def _parameter_groups(config: CommonOptions, method: Method, weights: Weights) -
     if lost := placed - set(weights.parameters().values()):
         raise InputError(
             f"--recipe {config.recipe} trains {len(lost)} parameter(s) outside its model and its objective, "
-            "which no checkpoint would hold. Make them attributes of the objective."
+            "which would not be saved in checkpoints. Make them attributes of the objective."
         )
     if unplaced := set(weights.of_recipe().values()) - placed:
         further = decay_groups(method.objective, config.wd)
@@ -180,11 +180,11 @@ def _summary(plan: RunPlan, built: BuiltModel, weights: Weights, world: World) -
     origin = "the checkpoint's" if plan.checkpoint else plan.start.weights or built.weights
     if not origin:
         has_own = config.pretrained_image or "hf_model_name" in built.architecture.get("text_cfg", ())
-        origin = "random, but for towers that bring their own" if has_own else "random"
+        origin = "random, except for towers that have pretrained weights" if has_own else "random"
     switches = [name for name in ("fsdp", "torchcompile", "deterministic") if getattr(config, name)]
     summary = plan.summary() | {
         "model": f"{config.model}, {parameters / 1e6:,.1f} million parameters; weights: {origin}",
-        "device": ", ".join([device_name(world), config.precision, f"{config.workers} worker(s) a rank", *switches]),
+        "device": ", ".join([device_name(world), config.precision, f"{config.workers} worker(s) per rank", *switches]),
     }
     if own := sum(tensor.numel() for tensor in weights.of_recipe().values() if tensor.requires_grad):
         summary["recipe"] = f"{config.recipe}, which trains {own:,} parameters of its own"
@@ -212,5 +212,7 @@ def _open_blender(plan: RunPlan, built: BuiltModel) -> Blender | None:
     if alpha is None or alpha == 1:
         return None
     if (start := built.start()).weights is None:
-        raise InputError("The run starts from random weights, so --alpha has nothing to blend with. Remove it.")
+        raise InputError(
+            "The run starts from random weights, so --alpha has no pretrained weights to interpolate with. Remove it."
+        )
     return Blender(start.model, alpha)

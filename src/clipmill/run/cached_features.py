@@ -94,7 +94,7 @@ class CachedFeatures:
             if _LEAST_HIT_SHARE * choice.size > self._cache.max_bytes:
                 return f"off: even with --views 1 it would take {_size(choice.size)}, far over --feature-cache-gb"
             return (
-                f"off. With --views 1, the {part.name} would run once for each picture, not {plan.passes:.3g} times. "
+                f"off. With --views 1, the {part.name} would run once for each image, not {plan.passes:.3g} times. "
                 f"That fixes the augmentation, and takes {_size(choice.size)} on disk for each view"
             )
         if not config.cache_features and _LEAST_HIT_SHARE * choice.size > self._cache.max_bytes:
@@ -106,13 +106,13 @@ class CachedFeatures:
         """Those that --cache-features overrules."""
         plan, config = self._plan, self._plan.config
         if entries > (1 - _LEAST_HIT_SHARE) * plan.samples_in_this_order:
-            return f"too few inputs come again in {plan.passes:.3g} pass(es)"
+            return f"too few inputs repeat in {plan.passes:.3g} epoch(s)"
         if is_import_path(config.recipe):
             return "a recipe of your own may read the batch's inputs. If it does not, pass --cache-features"
         if part.side == "image" and plan.ramp:
-            return "the augmentation's ramp changes the pictures from step to step"
+            return "the augmentation ramp (--aug-ramp-start) changes the images from step to step"
         if not self._one_by_one and (config.deterministic or self._world.device.type == "cpu"):
-            return "a resumed run would differ in its last bits. To accept that, pass --cache-features"
+            return "a resumed run would not be bit-identical. To accept that, pass --cache-features"
         return None
 
     def _try(self, part: FrozenPart) -> tuple[Tensor, str | None]:

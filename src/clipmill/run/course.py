@@ -250,7 +250,9 @@ def _has_same_rank_batch(config: CommonOptions, earlier: RawOptions) -> bool:
 
 def _check_past_phases(configs: Sequence[TrainConfig], begun: Sequence[Phase]) -> None:
     if len(configs) < len(begun):
-        raise InputError(f"The run is in phase {len(begun)}, and now has only {len(configs)}. Put the others back.")
+        raise InputError(
+            f"The run is in phase {len(begun)}, and now has only {len(configs)} phase(s). Put the others back."
+        )
     for number, (config, phase) in enumerate(zip(configs, begun[:-1], strict=False), start=1):
         if any(phase.options[name] != getattr(config, name) for name in LENGTHS[1:]):
             raise InputError(f"Phase {number} is over, and now has another length. Add new phases after the others.")

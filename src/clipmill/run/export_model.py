@@ -49,7 +49,7 @@ def export_model(
     if has_best and not best and (best_step := store.best_step()) not in (None, step):
         log.info(f"note: this is step {step:,}, the newest. The best is step {best_step:,}: pass --best for that.")
     if best and not ema and opened.checkpoint and _judges_average(opened.checkpoint.facts.config.get("best_metric")):
-        log.info("note: this step is the best by the moving average of its weights. Pass --ema for those.")
+        log.info("note: this step is the best by its EMA weights. Pass --ema for those.")
     if alpha is not None:
         opened.blend(alpha)
     else:

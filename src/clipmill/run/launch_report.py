@@ -39,11 +39,11 @@ def reported_launch(
         return
 
     def conclude(outcome: Outcome, reason: str) -> None:
-        with _optional("the record of this launch"):
+        with _optional("the record of this job's start and end"):
             note_end(workspace.path, step(), time.monotonic() - began, outcome, reason)
         leave_report(plan, workspace.path)
 
-    with _optional("the record of this launch"):
+    with _optional("the record of this job's start and end"):
         note_beginning(workspace.path, step(), plan.schedule.total_steps, world.size, device_name(world))
     try:
         yield ending
@@ -69,7 +69,7 @@ def leave_gallery(
     model = parts.evaluated_model({})
     was_training = model.training
     if workspace:
-        with _optional("the report's pictures"), torch.no_grad():
+        with _optional("the report's images"), torch.no_grad():
             batch_size = plan.split.largest_micro_batch
             trained = Trained(
                 plan.config, parts.built, model.eval(), world.device, batch_size, plan.data, plan.evaluations

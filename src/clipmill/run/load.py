@@ -55,7 +55,10 @@ class OpenedModel:
     def blend(self, alpha: float) -> None:
         """Set the model's weights to `alpha` of the trained ones, and the rest from the starting ones (WiSE-FT)."""
         if self.checkpoint is None:
-            raise InputError(f"--alpha blends a run with its starting weights, and {self.options.model} is not a run.")
+            raise InputError(
+                "--alpha interpolates between a run's trained weights and its starting weights, and "
+                f"{self.options.model} is not a run."
+            )
         if not self.built.is_dual_encoder:
             raise InputError(f"--alpha does not apply to a {self.built.kind}, which starts from partly random weights.")
         trained = self.checkpoint.contents[self.weights_key]
@@ -101,7 +104,8 @@ class OpenedModel:
             built, digest = rebuild_start(config, course_of(self.checkpoint), self.cache_dir)
         if built.weights is None:
             raise InputError(
-                f"{self.checkpoint.path} started from random weights, so --alpha has nothing to blend with."
+                f"{self.checkpoint.path} started from random weights, so --alpha has no pretrained weights to "
+                "interpolate with."
             )
         if facts.start_digest not in (None, digest):
             raise InputError(
@@ -157,10 +161,10 @@ def open_model(
         _refuse_model_options(options, path, {"model", "pretrained"} if blends else {"model", *SIZE_OPTIONS})
         checkpoint = _find_checkpoint(path, world)
         if key not in checkpoint.contents:
-            raise InputError(f"{checkpoint.path} has no moving average. A run keeps one only with --ema-decay.")
+            raise InputError(f"{checkpoint.path} has no EMA weights. A run keeps them only with --ema-decay.")
         return OpenedModel(_rebuild(checkpoint, key, allowed, options), checkpoint, options, cache_dir, key)
     if ema:
-        raise InputError(f"{options.model} is not a run, so it has no moving average.")
+        raise InputError(f"{options.model} is not a run, so it has no EMA weights.")
     built = build_model(options, cache_dir=cache_dir)
     check_pretrained(options.pretrained, built)
     if built.weights is None:
@@ -184,7 +188,7 @@ def _rebuild(checkpoint: Checkpoint, key: str, allowed: Sequence[str], options: 
 
 def _refuse_model_options(options: ModelOptions, path: Place, but: set[str]) -> None:
     if given := sorted(options.model_fields_set & ModelOptions.model_fields.keys() - but):
-        reason = " beside --alpha" if given[0] in SIZE_OPTIONS and "pretrained" in but else ""
+        reason = " with --alpha" if given[0] in SIZE_OPTIONS and "pretrained" in but else ""
         raise InputError(f"{flag_of(given[0])} does not apply to {path}{reason}: a checkpoint describes its own model.")
 
 
@@ -202,5 +206,6 @@ def _find_checkpoint(path: Place, world: World) -> Checkpoint:
     if checkpoint := open_named(path, world, to_resume=False):
         return checkpoint
     raise InputError(
-        f"{path} is cut short, or not a clipmill checkpoint. For bare weights, name the model and pass --pretrained."
+        f"{path} is truncated, or not a clipmill checkpoint. For a file of weights alone, name the model and "
+        "pass --pretrained."
     )

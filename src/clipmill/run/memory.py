@@ -38,7 +38,7 @@ class Memory:
     present: int
 
     def describe(self) -> str:
-        return f"about {self.estimated / GIB:,.1f} GiB a rank, of {self.present / GIB:,.1f} GiB"
+        return f"about {self.estimated / GIB:,.1f} GiB per rank, of {self.present / GIB:,.1f} GiB"
 
 
 def fit_batch(

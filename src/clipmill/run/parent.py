@@ -42,8 +42,8 @@ def find_outset(
         before = course_of(checkpoint)
         if config.continue_from not in (None, before.parent and before.parent.named):
             raise InputError(
-                f"{folder.path} holds a run that did not start from {config.continue_from}. "
-                f"Give another --name, or go on with that run by --config {folder.config}."
+                f"{folder.path} holds a run that did not start from {config.continue_from}. Give another --name, "
+                f"or resume that run with --config {folder.config}."
             )
         return Outset(before, checkpoint.step, before.parent), checkpoint
     if not config.continue_from:
@@ -91,7 +91,8 @@ def with_sources_told_apart(
             raise InputError("its data has changed")
     except InputError as error:
         log.warning(
-            f"Cannot tell where each source of {checkpoint.path} stands, so all begin anew: {first_line(error)}"
+            f"Cannot find the position in each source of {checkpoint.path}, so all of them start from the "
+            f"beginning: {first_line(error)}"
         )
         return course
     order = order_of(CommonOptions.model_construct(**options), stored | {"sources": now.describe()["sources"]}, 0)
@@ -114,8 +115,8 @@ def _open_parent(path: Place, world: World) -> Checkpoint:
         checkpoint = open_named(path, world)
     if checkpoint is None:
         raise InputError(
-            f"--continue-from {path} is neither a checkpoint of clipmill's nor a run that has one. "
-            "Pass open_clip's checkpoints as --resume, and bare weights as --pretrained."
+            f"--continue-from {path} is neither a checkpoint of clipmill's nor a run that has one. Pass "
+            "open_clip's checkpoints as --resume, and a file of weights alone as --pretrained."
         )
     if not checkpoint.can_resume:
         raise InputError(f"{path} comes without its optimizer state. Give its step_N.pt folder, or use --pretrained.")

@@ -106,4 +106,4 @@ def _shapes_of(model: nn.Module) -> dict[str, Tensor]:
 
 def _check_fit(model: nn.Module, weights: Mapping[str, Tensor], change: Change) -> None:
     judge_saved_text(model, weights, change)
-    refuse_other_shapes(model, resize_weights(model, weights, change), "the checkpoint that it goes on from")
+    refuse_other_shapes(model, resize_weights(model, weights, change), "the checkpoint that it continues from")

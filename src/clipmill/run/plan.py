@@ -219,7 +219,7 @@ class RunPlan:
             "memory": self.memory.describe() + split.describe_memory_use(),
             "steps": f"{schedule.total_steps:,}, {passes}{resumed}",
             "loss": self.loss,
-            "optimizer": f"{optimizer}, lr {config.lr:g} ({schedule.name}, warm-up {schedule.warmup:,}), {settings}",
+            "optimizer": f"{optimizer}, lr {config.lr:g} ({schedule.name}, warmup {schedule.warmup:,}), {settings}",
             **({"augmentation": self.ramp.describe()} if self.ramp else {}),
             "evaluation": self.unopened or "; ".join(task.describe() for task in self.evaluations) or "none",
             **({"blend": f"evaluation and export take {config.alpha:g} of the training"} if is_blended else {}),
@@ -229,7 +229,9 @@ class RunPlan:
 
     def _describe_position(self) -> str:
         known = {name for order in self.orders[:-1] for name in order.ids}
-        states = ["goes on where it was" if name in known else "is new to the run" for name in self.orders[-1].ids]
+        states = [
+            "continues where it stopped" if name in known else "is new to the run" for name in self.orders[-1].ids
+        ]
         return "; ".join(f"source {number} {state}" for number, state in enumerate(states, start=1))
 
 
@@ -379,8 +381,8 @@ def _warn_of_poor_choices(plan: RunPlan) -> None:
         whole = f"phase {plan.number + 1}" if schedule.last_step else "the run"
         highest = schedule(schedule.first_step + schedule.length - 1)
         log.warning(
-            f"The warm-up ({schedule.warmup:,} steps) is longer than {whole} ({schedule.length:,}), so the rate "
-            f"reaches only {highest:.1e} of --lr {config.lr:g}. Lower --warmup."
+            f"The warmup ({schedule.warmup:,} steps) is longer than {whole} ({schedule.length:,}), so the "
+            f"learning rate reaches only {highest:.1e} of --lr {config.lr:g}. Lower --warmup."
         )
     if plan.ramp and not plan.ramp(schedule.total_steps - 1):
         log.warning(f"The run ends before --aug-ramp-start {config.aug_ramp_start:g}, so nothing is ever augmented.")

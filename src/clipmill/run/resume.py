@@ -86,7 +86,7 @@ def open_start(config: TrainConfig, folder: RunFolder, world: World) -> tuple[St
     )
     # The same command again must not throw away what its first launch has done since.
     if own and own.facts.origin == config.resume and not (is_inside and _changed_settings(_of_phase(config, own), own)):
-        log.info(f"this run has already started from {path}, and goes on from its own checkpoint")
+        log.info(f"this run has already started from {path}, and continues from its own checkpoint")
         return Start(origin=config.resume), own
     refusal = InputError(
         f"{folder.path} holds a run that did not start from {path}. "
@@ -105,7 +105,8 @@ def open_start(config: TrainConfig, folder: RunFolder, world: World) -> tuple[St
     log.info(f"note: {path} {kind}, so only its weights are used, from step 0.")
     if "lr" not in config.model_fields_set:
         log.warning(
-            f"--lr {config.lr:g} suits random weights. Set it, or pass {path} as --pretrained for a gentler one."
+            f"The learning rate (--lr {config.lr:g}) suits random weights. Set it, or pass {path} as "
+            "--pretrained for a lower default."
         )
     return Start(weights=config.resume, origin=config.resume), None
 
@@ -133,7 +134,7 @@ def check_same_run(
             "Lengthen the run, or give a new --name for a new one."
         )
     if changed:
-        log.warning(f"The run goes on with changed options:{listing(list(changed.values()))}")
+        log.warning(f"The run continues with changed options:{listing(list(changed.values()))}")
 
 
 def check_continuation(config: TrainConfig, architecture: Json, checkpoint: Checkpoint) -> None:
@@ -269,13 +270,13 @@ def _refuse_conflicts(conflicts: list[str], config: TrainConfig, checkpoint: Che
     is_own = RunFolder.of(config).holds(checkpoint.path)
     if config.continue_from and not is_own:
         raise InputError(
-            f"Cannot continue {checkpoint.path}, since these may not change on the way:{listing(conflicts)}\n"
-            "Undo that, or pass this file as --pretrained to keep only its weights."
+            f"Cannot continue {checkpoint.path}, since these may not change during a "
+            f"run:{listing(conflicts)}\nUndo that, or pass this file as --pretrained to keep only its weights."
         )
     where = "under another --name" if is_own else "in place of --resume"
     raise InputError(
-        f"Cannot resume {checkpoint.path}, which belongs to a different run:{listing(conflicts)}\n"
-        f"Undo that, or pass this file as --continue-from, {where}, to go on with other data, sizes or a new loss. "
+        f"Cannot resume {checkpoint.path}, which belongs to a different run:{listing(conflicts)}\nUndo that, or "
+        f"pass this file as --continue-from, {where}, to continue with other data, sizes or a new loss. "
         "--pretrained would keep only its weights."
     )
 

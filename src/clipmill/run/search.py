@@ -48,7 +48,7 @@ def search(
     if (text is None) == (image is None):
         raise InputError("Give either --text or --image.")
     if text is not None and not text.strip():
-        raise InputError("--text is empty. Describe the pictures to find.")
+        raise InputError("--text is empty. Describe the images to find.")
     if k < 1:
         raise InputError(f"-k is {k}. Give at least 1.")
     opened = Store.open(place_of(store))

@@ -36,7 +36,10 @@ def list_samples(run: Place, step: int, overrides: RawOptions, allowed: Sequence
         raise InputError(f"{run} has no config.yaml. Give a run folder: <output-dir>/<name>.")
     course = read_course(run)
     if course and course.parent and step <= course.parent.step:
-        raise InputError(f"Step {step:,} is the parent's: {run} continues {course.parent.checkpoint}. Ask that run.")
+        raise InputError(
+            f"Step {step:,} belongs to the parent run: {run} continues {course.parent.checkpoint}. Give that "
+            "run's folder instead."
+        )
     with on_disk(folder.config) as file:
         options = {**course.phase_at(step).options, "phases": None, "epochs": None} if course else read_options(file)
     config = merge_layers((str(folder.config), options), ("", overrides))
@@ -44,7 +47,7 @@ def list_samples(run: Place, step: int, overrides: RawOptions, allowed: Sequence
     recipe = find_recipe(config)
     config = resolve(config, recipe.options).model_copy(update={"data_order": config.data_order or "legacy"})
     if not config.global_batch_size or not config.read_run:
-        raise InputError(f"{folder.config} was not written by a run: it lacks the global batch size or the read run.")
+        raise InputError(f"{folder.config} was not written by a run: it lacks the global batch size or --read-run.")
     if not 1 <= step < 2**62 // config.global_batch_size:
         raise InputError(f"--step {step} is not a step: they count from 1, as in metrics.jsonl.")
     data, _ = open_split_data(config, recipe, Alone())

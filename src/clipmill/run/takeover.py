@@ -92,8 +92,8 @@ def check_takeover(theirs: OpenClipState, config: CommonOptions, schedule: Sched
         )
     moments_of(theirs, config)
     log.info(
-        f"note: this run takes over from open_clip after step {step:,}, with the optimizer state of {theirs.path}. "
-        "The data order starts afresh, since open_clip does not store it."
+        f"note: this run takes over from open_clip after step {step:,}, with the optimizer state of "
+        f"{theirs.path}. The data order starts from the beginning, since open_clip does not store it."
     )
     changes = _changed_settings(theirs, config)
     ours = schedule(step - 1)
@@ -107,7 +107,7 @@ def check_takeover(theirs: OpenClipState, config: CommonOptions, schedule: Sched
     if is_by_epochs and abs(steps - asked) > max(_MOST_WORKERS, _NOTABLE_CHANGE * asked):
         changes.append(f"an epoch keeps its {steps:,.0f} steps, where this data and batch would give {asked:,.0f}")
     if changes:
-        log.warning(f"The run goes on with other settings than open_clip's:{listing(changes, len(changes))}")
+        log.warning(f"The run continues with other settings than open_clip's:{listing(changes, len(changes))}")
     if "global_step" not in theirs.contents:
         log.info("note: as in open_clip 4, position embeddings get no weight decay from here on.")
 

@@ -181,4 +181,4 @@ def _explained(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ClipmillError(f"Cannot {action}: {error.strerror}. Cure that, and the same command continues.") from None
+        raise ClipmillError(f"Cannot {action}: {error.strerror}. Fix that, and the same command continues.") from None

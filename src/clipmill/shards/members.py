@@ -58,7 +58,10 @@ class NeededMembers:
             found = [f"{n:,} with {_dotted(names, ' ')}, such as {example}" for names, (n, example) in commonest]
             message = f"{lacking:,} of {total:,} samples lack {self._expected}. Found:{listing(found, 5)}"
             if self._are_split_among(unmatched):
-                message += "\nThe members of a sample seem not to be neighbours. `clipmill pack` reads such a tar."
+                message += (
+                    "\nThe members of a sample do not seem to be next to each other in the tar. `clipmill pack` "
+                    "reads such a tar."
+                )
             if lacking == total:
                 raise InputError(f"{message}\n{self.cure}.")
             if lacking > max_fraction * total:

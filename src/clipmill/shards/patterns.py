@@ -42,7 +42,7 @@ def find_shards(
     parts = [_expand_part(part, manifests) for part in expand_braces(source)]
     paths = parts[0] if len(parts) == 1 else list(itertools.chain.from_iterable(parts))
     if not compressed and (example := first_compressed(paths)):
-        raise InputError(f"{example} is compressed, and this reads shards by position. Decompress it to a .tar.")
+        raise InputError(f"{example} is compressed, and this needs random access to shards. Decompress it to a .tar.")
     is_listed = any(manifests.values())
     if not (is_listed or any(place_of(path).is_file() for path in (paths[:5] if is_url(source) else paths))):
         raise InputError(f"No tar shards at {source!r}. Give a folder of .tar files, a glob or a brace pattern.")

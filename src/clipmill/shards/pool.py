@@ -156,7 +156,8 @@ class Pool:
             yield opened
         except OSError as error:
             raise ClipmillError(
-                f"Cannot read {error.filename or path}: {error.strerror}. Run the same command again once it is back."
+                f"Cannot read {error.filename or path}: {error.strerror}. Run the same command again when it is "
+                "available."
             ) from None
         except (DamagedTarError, ValueError):
             raise ClipmillError(f"{path} has changed since it was indexed. Restore it to continue this job.") from None

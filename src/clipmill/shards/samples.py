@@ -32,7 +32,7 @@ class _Unread(NamedTuple):
     def first(self, size: int) -> bytes:
         [data] = self.read([(self.start, self.start + size)])
         if len(data) < size:
-            raise ClipmillError("A shard was cut short while it was in use. Restore it to continue this job.")
+            raise ClipmillError("A shard was truncated while it was in use. Restore it to continue this job.")
         return data
 
 

@@ -51,7 +51,7 @@ def read_files(read: Read, length: int, *, whole_archive: bool = True) -> Iterat
     while offset < length or whole_archive:
         header = read(offset, BLOCK)
         if len(header) < BLOCK:
-            raise DamagedTarError(f"is cut short at byte {length:,}")
+            raise DamagedTarError(f"is truncated at byte {length:,}")
         if header == _ZERO_BLOCK:
             _check_ending(read, offset, length)
             return
@@ -60,7 +60,7 @@ def read_files(read: Read, length: int, *, whole_archive: bool = True) -> Iterat
             if kind in _EXTENDED_HEADERS:
                 size = _extended_size(header)
                 if data_start + size > length:
-                    raise DamagedTarError(f"is cut short at byte {length:,}")
+                    raise DamagedTarError(f"is truncated at byte {length:,}")
                 data = read(data_start, min(size, _MAX_EXTENDED_HEADER))
                 # webdataset puts a record with nothing but the time before every member.
                 if kind != _PAX or b" path=" in data or b" size=" in data:
@@ -79,7 +79,7 @@ def read_files(read: Read, length: int, *, whole_archive: bool = True) -> Iterat
         offset = header_start = data_start + size + -size % BLOCK
         extended = {}
         if offset > length:
-            raise DamagedTarError(f"is cut short at byte {length:,}")
+            raise DamagedTarError(f"is truncated at byte {length:,}")
 
 
 def read_members(read: Read, length: int, *, whole_archive: bool = True) -> Iterator[Member]:

@@ -27,7 +27,7 @@ FILE = np.dtype([("size", "i8"), ("modified_ns", "i8"), ("version", "u8")])
 NO_FILE = -1
 _INDEXES_IN_MEMORY = 512
 _ROUNDS_IN_USE = 32
-_CURE = "Give --shard-cache a folder with more room, or raise --shard-cache-gb"
+_CURE = "Give --shard-cache a folder with more free space, or raise --shard-cache-gb"
 
 
 class ShardContents(NamedTuple):
@@ -118,7 +118,7 @@ class WholeShards:
                 return read_ranges(path, ranges)
             file = self.cache.open(name)
             if not file and shard in self._in_use and not self.cache.is_coming(name):
-                self._warn("shards leave it while they are still in use")
+                self._warn("shards are evicted from it while they are still in use")
                 with contextlib.suppress(InputError):  # the server has no ranges
                     if self._allows_ranges(shard):
                         return read_ranges(path, ranges, self._status(shard))
@@ -183,12 +183,12 @@ class WholeShards:
     def _warn(self, reason: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            log.warning(f"Data is read past the cache {self.cache.folder}, which is slow: {reason}. {_CURE}.")
+            log.warning(f"Data is read without the cache {self.cache.folder}, which is slow: {reason}. {_CURE}.")
 
     @contextlib.contextmanager
     def _explained(self, shard: int) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            cure = "Run the same command again once it is back."
+            cure = "Run the same command again when it is available."
             raise ClipmillError(f"Cannot read {self.names[shard]}: {error.strerror}. {cure}") from None

@@ -45,7 +45,7 @@ class _ReadWhole(NamedTuple):
 def holds_shards(name: str) -> bool:
     """As opposed to a table, or a folder of images."""
     if name.startswith(DATASET):
-        raise InputError(f"{name} is an imported data set, which gives only pairs to train or validate on. Give files.")
+        raise InputError(f"{name} is an imported dataset, which gives only pairs to train or validate on. Give files.")
     place = place_of(name)
     is_table = place.suffix.lower() in READERS
     if name.startswith(PIPE) or (is_url(name) and not is_table and re.search(r"^http|[{*?[]|\.t(ar|gz)", name)):
@@ -162,7 +162,7 @@ def list_with_optional_captions(name: str, options: DataOptions) -> FileList:
         if changed_among(options, CAPTION_OPTIONS):
             raise
         pictures = open_file_list(name, options, needs_text=False)
-        log.info(f"note: only the pictures of {name} are read. {first_line(error)}")
+        log.info(f"note: only the images of {name} are read. {first_line(error)}")
         return pictures
 
 

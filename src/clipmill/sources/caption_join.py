@@ -55,8 +55,8 @@ class Coverage(NamedTuple):
     def describe(self) -> str:
         rest = f", and {self.without_any / self.tried:.1%} have no caption at all" if self.without_any else ""
         return (
-            f"{self.table} has captions for {self.covered / self.tried:.1%} of {self.source}, going by {self.tried:,} "
-            f"samples; {self.with_own_caption / self.tried:.1%} have a caption of their own{rest}."
+            f"{self.table} has captions for {self.covered / self.tried:.1%} of {self.source}, estimated from "
+            f"{self.tried:,} samples; {self.with_own_caption / self.tried:.1%} have a caption of their own{rest}."
         )
 
     def require_captions(self, max_fraction: float) -> None:

@@ -78,7 +78,7 @@ def _find_tars(name: str, has_layout: bool) -> ShardCatalog | None:
     shards = find_shards(name, compressed=True, commands=True, manifests=(manifests := ManifestCache()))
     if shards[0].startswith(PIPE):
         raise InputError(
-            f"{name} is a stream, and evaluation reads by position so that each sample counts once. "
-            "Give the shards' path or URL, or copy them to disk."
+            f"{name} is a stream, and evaluation needs random access so that each sample counts once. Give the "
+            "shards' path or URL, or copy them to disk."
         )
     return None if first_compressed(shards) else ShardCatalog.from_manifests(shards, manifests)

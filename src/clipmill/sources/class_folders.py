@@ -38,5 +38,5 @@ def _warn_of_merged_folders(paths: Folders, origin: str) -> None:
     if merged := next((sorted(own) for own in leaves.values() if len(own) > 1), None):
         log.warning(
             f"The classes of {origin} are its top folders, so {merged[0]} and {merged[1]} are one class. "
-            "Pass --leaf-classes to take each picture's own folder instead."
+            "Pass --leaf-classes to take each image's own folder instead."
         )

@@ -59,17 +59,17 @@ class FalseNegatives:
         expected, share = self.in_a_batch(batch_size), self.share_of_batches(batch_size)
         often = f"about {share:.0%}" if share >= 0.01 else "under 1%"
         count = f"{expected:,.0f}" if expected >= 10 else f"{expected:.2g}"
-        what, key = ("caption", "caption") if self.same_caption >= self.same_picture else ("picture", "image")
+        what, key = ("caption", "caption") if self.same_caption >= self.same_picture else ("image", "image")
         if self.same_caption and self.same_picture:
-            what = "caption or picture"
+            what = "caption or image"
         cure = f"--group-key {key}, or a column that names the group, makes them positives"
         if is_sigmoid is None:
             cure += " under --siglip; CLIP's loss already treats them alike"
         elif not is_sigmoid:  # their logits are the same, apart from the crop, so the target's spread does not matter
             cure = "CLIP's loss already treats them alike; --group-key helps if a column names wider groups"
         return (
-            f"{often} of the batches of {batch_size:,} hold two samples with the same {what} ({count} such pairs a "
-            f"batch, going by {self.samples:,} samples); "
+            f"{often} of the batches of {batch_size:,} hold two samples with the same {what} ({count} such pairs "
+            f"per batch, estimated from {self.samples:,} samples); "
             + ("--group-key puts them in different groups" if self.is_grouped else cure)
         )
 

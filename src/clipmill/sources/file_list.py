@@ -151,7 +151,7 @@ class FileList:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             where = tempfile.gettempdir()
-            raise ClipmillError(f"{where} has no room for the pictures of {self.origin}. Set TMPDIR.") from None
+            raise ClipmillError(f"{where} has no free space for the images of {self.origin}. Set TMPDIR.") from None
         return Blob(self._spool.name, start, self._spool.tell() - start)
 
     def finish(self) -> None:
@@ -189,7 +189,7 @@ class FileList:
             raise InputError(message if lost else f"There are no samples in {self.origin}.")
         if len(lost) > max_fraction * (len(lost) + len(self)):
             more = "`clipmill inspect` lists more. " if self.needs_text else ""
-            raise InputError(f"{message}\n{more}Raise --max-damaged-fraction to go on without them.")
+            raise InputError(f"{message}\n{more}Raise --max-damaged-fraction to continue without them.")
         if lost:
             log.warning(message)
         if strays := [problem for problem in self.problems if problem.kind == STRAY]:
@@ -223,10 +223,10 @@ class FileList:
         if any(len(text) > MAX_CAPTION_CHARACTERS for text in texts):
             return f"its caption is over {MAX_CAPTION_CHARACTERS:,} characters"
         if image.path.lower().endswith((".heic", ".heif")) and not find_spec("pillow_heif"):
-            return "it is a HEIC picture; install clipmill with the [heic] extra"
+            return "it is a HEIC image; install clipmill with the [heic] extra"
         if image.size > MAX_MEMBER_BYTES:
-            return f"its picture is over {MAX_MEMBER_BYTES >> 20} MiB"
-        return None if is_url(image.path) or os.access(image.path, os.R_OK) else "its picture may not be read"
+            return f"its image is over {MAX_MEMBER_BYTES >> 20} MiB"
+        return None if is_url(image.path) or os.access(image.path, os.R_OK) else "its image may not be read"
 
     def _unique_key(self, name: str) -> str:
         """No dot, which would end the key, and no slash; distinct even where file names ignore case."""

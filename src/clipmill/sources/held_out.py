@@ -71,16 +71,16 @@ def choose_held_out(pictures: Ids, groups: Ids, options: ReadOptions) -> Flags:
     distinct = np.unique(draws)
     if len(distinct) < 2 * _FEWEST_GROUPS:
         raise InputError(
-            f"--val-fraction needs at least {2 * _FEWEST_GROUPS} groups that share no picture, and "
+            f"--val-fraction needs at least {2 * _FEWEST_GROUPS} groups that share no image, and "
             f"{options.train_data} has {len(distinct)}. Name a finer column with --split-key (`image` splits by "
-            "picture), or give --val-data."
+            "image), or give --val-data."
         )
     count = int(np.clip((distinct < fraction * 2.0**64).sum(), _FEWEST_GROUPS, len(distinct) - _FEWEST_GROUPS))
     is_held_out = draws < distinct[count]
     if not 1 / _SURPRISING_FACTOR < is_held_out.mean() / fraction < _SURPRISING_FACTOR:
         log.warning(
             f"--val-fraction {fraction:g} holds out {is_held_out.mean():.1%} of the samples: whole groups stay "
-            f"together, and those that share a picture count as one, which leaves {len(distinct):,}."
+            f"together, and those that share an image count as one, which leaves {len(distinct):,}."
         )
     return is_held_out
 

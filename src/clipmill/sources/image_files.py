@@ -17,12 +17,12 @@ def find_pictures(names: Sequence[str]) -> list[str]:
         if (place := place_of(name)).is_dir():
             own = sorted(file for file, _ in files_in_folder(place) if is_image_name(file))
             if not own:
-                raise InputError(f"There are no pictures in {name}.")
+                raise InputError(f"There are no images in {name}.")
             found += [f"{name.rstrip('/')}/{file}" for file in own]
         elif place.exists():
             found.append(name)
         else:
-            raise InputError(f"There is no picture or folder at {name}.")
+            raise InputError(f"There is no image or folder at {name}.")
     return found
 
 

@@ -51,7 +51,7 @@ def list_images(found: Iterable[tuple[str, Blob | None]], root: str, listing: Fi
     if not images:
         if unreadable:
             listing.check(0)
-        raise InputError(f"There are no pictures in {listing.origin}, and no tar shards.")
+        raise InputError(f"There are no images in {listing.origin}, and no tar shards.")
     if reads_captions and len(listing.templates) < len(options.caption_template):
         raise InputError(f"{listing.origin} has no columns for --caption-template. Use only {{c}}, the class.")
     sidecars = _Sidecars(files, images, options)
@@ -68,13 +68,13 @@ def list_images(found: Iterable[tuple[str, Blob | None]], root: str, listing: Fi
             listing.reject(os.path.join(root, name), str(error))
     if reads_captions and not by_class and not sidecars.found_a_caption:
         raise InputError(
-            f"No picture in {listing.origin} has a .{sidecars.text_extensions[0]} file of its name. If its folders "
+            f"No image in {listing.origin} has a .{sidecars.text_extensions[0]} file of its name. If its folders "
             "are classes, pass --caption-template 'a photo of a {c}'; if a table has the captions, give that instead."
         )
     passed_over = {os.path.dirname(name) for name in images if name not in paths}
     for name in sorted(files.keys() - set(images) - unreadable - sidecars.used):
         if os.path.dirname(name) not in passed_over:
-            listing.reject(os.path.join(root, name), "it is neither a picture nor the caption of one", STRAY)
+            listing.reject(os.path.join(root, name), "it is neither an image nor the caption of one", STRAY)
 
 
 def _of_chosen_splits(paths: Folders, listing: FileList, options: DataOptions, by_class: bool) -> Folders:

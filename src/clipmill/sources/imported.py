@@ -60,7 +60,7 @@ class ImportedSource:
         if not (is_image and isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
             kinds = ", ".join(type(part).__name__ for part in parts[:4])
             raise InputError(
-                f"Item {number} of {self._name} is ({kinds}). It must be a picture (bytes, a path or Pillow's image) "
+                f"Item {number} of {self._name} is ({kinds}). It must be an image (bytes, a path or Pillow's image) "
                 "and a caption or a list of them."
             )
         captions = non_empty_texts(list(texts))
@@ -68,7 +68,7 @@ class ImportedSource:
             "txt": captions[0].encode() if captions else b"",
             "json": json.dumps({"captions": captions}).encode(),
         }
-        with outside_code(f"The picture of item {number} of {self._name}"):
+        with outside_code(f"The image of item {number} of {self._name}"):
             return Record(str(number), self._name, _encoded(cast(Picture, picture)), members)
 
 

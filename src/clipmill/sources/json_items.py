@@ -85,7 +85,7 @@ class _Text:
     def error(self, reason: str) -> InputError:
         line = self._lines_before + self._held.count("\n", 0, self._place) + 1
         near = self._held[self._place : self._place + 30]
-        where = f"line {line:,}, at {near!r}" if near else "its end, as if it were cut short"
+        where = f"line {line:,}, at {near!r}" if near else "its end, as if it were truncated"
         return InputError(f"{self._origin} is not JSON: {reason} ({where}). Save or download it again.")
 
     def _read_more(self) -> bool:

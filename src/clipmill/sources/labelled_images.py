@@ -77,13 +77,13 @@ def open_labelled(
     if not holds_shards(path):
         return _open_loose_files(root, options, names_are_prompts=not assumed_names)
     if (kind := stated_type(root)) == "retrieval":
-        raise InputError(f"{path} is a retrieval data set, with no classes. Give it to --val-data.")
+        raise InputError(f"{path} is a retrieval dataset, with no classes. Give it to --val-data.")
     if (root / "classnames.txt").exists():
         class_names = read_class_names(root / "classnames.txt")
     elif class_names := list(assumed_names):
         log.warning(f"{path} has no classnames.txt: label 0 is taken for {class_names[0]!r}, and so on.")
     else:
-        raise InputError(f"{path} has neither folders of pictures nor a classnames.txt beside its shards.")
+        raise InputError(f"{path} has neither folders of images nor a classnames.txt beside its shards.")
     member = member or ("npy" if kind == "multilabel" else "cls")
     needed = NeededMembers(IMAGE_EXTENSIONS, (member,), cure=f"Each image needs its label in a .{member} member")
     shards = shards_to_score(root) if root.is_dir() else find_shards(path)
@@ -102,6 +102,6 @@ def _open_loose_files(root: Place, options: TaskOptions, *, names_are_prompts: b
         is_for_evaluation=True,
     )
     if len(listing.class_names) < 2 and (len(listing) or root.is_dir()):
-        raise InputError(f"{root} has fewer than two classes. Give a folder with a subfolder of pictures for each.")
+        raise InputError(f"{root} has fewer than two classes. Give a folder with a subfolder of images for each.")
     listing.check(options.max_damaged_fraction)
     return LabelledImages(root.name, listing, listing.class_names, [])

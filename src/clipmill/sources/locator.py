@@ -41,7 +41,7 @@ class Locator:
         if is_url(name):
             if name.startswith(("s3:", "gs:", "az:", "hf:")) and (blob := self._blob_at(name)):
                 return blob
-            cure = "download the pictures first, as img2dataset does" if name.startswith("http") else "nothing is there"
+            cure = "download the images first, as img2dataset does" if name.startswith("http") else "nothing is there"
             raise DamagedSampleError(f"{cell[:200]} is a URL: {cure}")
         if "\0" not in name:
             for root in self._roots:

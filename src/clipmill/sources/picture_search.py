@@ -80,7 +80,7 @@ class PictureSearch:
         namesakes = [root for root in holders if words.intersection(_words(os.path.basename(root)))]
         if len(holders := namesakes or holders) > 1:
             raise InputError(
-                f"The pictures of {self._table} could be in {holders[0]} or in {holders[1]}. Choose with --data-root."
+                f"The images of {self._table} could be in {holders[0]} or in {holders[1]}. Choose with --data-root."
             )
         return Pictures(column, holders) if holders else None
 

@@ -144,8 +144,8 @@ class ShardSet:
         if not self.options.allow_damaged_shards:
             self.shards.forget(shard)  # only this copy may be damaged: `curl -s` passes on an error page
             raise ClipmillError(
-                f"{self.names[shard]} is damaged: it {damage}. Restore it, {_OR_ALLOW_DAMAGE} "
-                "A run that has begun goes on only while the shard keeps its size."
+                f"{self.names[shard]} is damaged: it {damage}. Restore it, {_OR_ALLOW_DAMAGE} A run that has "
+                "begun continues only while the shard keeps its size."
             )
 
     def _listed(self) -> tuple[NDArray[np.int64], list[CountReader]]:
@@ -195,7 +195,7 @@ class ShardSet:
         cost = (
             f"Nothing states the sample count of {self.names[int(unknown[0])]}. Counting {self.describe_cost(unknown)}"
         )
-        cure = "A sizes.json beside the shards, or img2dataset's stats files, would spare that."
+        cure = "A sizes.json beside the shards, or img2dataset's stats files, would avoid that."
         if is_dry_run() and self.is_remote:
             log.warning(f"{cost}; this plan uses an estimate. {cure}")
             counts[unknown] = self._estimate(unknown)
@@ -268,7 +268,7 @@ def _examine(files: Sequence[str], places: range) -> tuple[NDArray[np.void], dic
             faults[place] = "is missing" if is_missing else f"cannot be read ({status.strerror})"
             status = Status(NO_FILE, 0)
         elif files[place].endswith(".tar") and status.size % BLOCK and not _is_packed(files[place]):
-            faults[place] = f"is cut short at byte {status.size:,}"
+            faults[place] = f"is truncated at byte {status.size:,}"
         rows.append((status.size, status.modified_ns, xxhash.xxh3_64_intdigest(status.version.encode())))
     return np.array(rows, FILE), faults
 

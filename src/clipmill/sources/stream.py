@@ -90,7 +90,7 @@ class Stream:
                 image = next((members.pop(name) for name in self._image_extensions if name in members), b"")
                 yield Record(key, shard, image, members)
             if (stated := self.stated_counts.pop(shard, count)) != count:
-                log.warning(f"{shard} has {count:,} samples, not the {stated:,} that the run's length counts on.")
+                log.warning(f"{shard} has {count:,} samples, not the {stated:,} that the run's length assumes.")
         except DamagedShardError as error:
             if not self._allow_damage:
                 raise ClipmillError(f"{error}. Restore it, {_OR_ALLOW_DAMAGE}") from None
@@ -110,7 +110,7 @@ def open_stream_source(shards: list[str], needed: NeededMembers, options: ReadOp
     elif options.train_num_samples and "::" not in (options.train_data or ""):
         stream.count = options.train_num_samples
     else:
-        log.info("counting the samples; a sizes.json beside the shards, or --train-num-samples, would spare that")
+        log.info("counting the samples; a sizes.json beside the shards, or --train-num-samples, would avoid that")
         stream.count = sum(team.on_all(lambda: _count(stream, shards[team.rank :: team.size])))
     if not stream.count:
         raise InputError(f"There are no samples in {shards[0]}{' or the rest' if len(shards) > 1 else ''}.")
@@ -143,7 +143,7 @@ def samples_of(shard: str, needed: Sequence[str] | None = None) -> Generator[Sam
             checker.check_end(archive.offset)
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):  # no fault of the shard's
-            cure = "Run the same command again once it is back."
+            cure = "Run the same command again when it is available."
             raise ClipmillError(f"Cannot read {shard}: {error.strerror}. {cure}") from None
         raise DamagedShardError(f"{shard} is damaged ({first_line(error)})") from None
     if members:

@@ -74,7 +74,7 @@ def _document_rows(path: Place, text: str, chooser: ColumnChooser) -> Iterator[R
             return
         document = _items_of(document, chooser)
     if not isinstance(document, list):
-        raise InputError(f"{path} must hold a list of objects, one for each picture.")
+        raise InputError(f"{path} must hold a list of objects, one for each image.")
     for number, item in enumerate(document, start=1):
         yield f"{path}, item {number}", _cells_of(item) if isinstance(item, dict | list) else "it is not a JSON object"
 

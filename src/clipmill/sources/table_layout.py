@@ -114,7 +114,7 @@ class LayoutFinder:
         command += ["--caption_col", caption] if caption else []
         command += ["--output_format", "webdataset", "--output_folder", "shards"]
         raise InputError(
-            f"{self._table} holds the URLs of its pictures, and clipmill does not download them. {first_step}"
+            f"{self._table} holds the URLs of its images, and clipmill does not download them. {first_step}"
             f"Run this, then give `shards` as the data:\n  {shlex.join(command)}"
         )
 
@@ -155,7 +155,7 @@ class LayoutFinder:
             template = ", ".join(f"{{{name}}}" for name in columns[:2])
             hint = f", or join several with --caption-template {shlex.quote(template)}"
         elif role == "image" and not columns:
-            hint = ", and the pictures' folder with --data-root"
+            hint = ", and the images' folder with --data-root"
         raise InputError(f"In {self._table}, {what} the {role}. Name it with {FLAGS[role]}{hint}.\n{self._found}")
 
     @property

@@ -132,5 +132,5 @@ def image_in(cell: object, listing: FileList, locate: Locator) -> tuple[str, Blo
     if isinstance(data, bytes):
         return name if isinstance(name, str) else f"{len(listing):09}", listing.hold(io.BytesIO(data))
     if not isinstance(name, str) or not name.strip():
-        raise DamagedSampleError("it names no picture")
+        raise DamagedSampleError("it names no image")
     return name.strip(), locate(name.strip())

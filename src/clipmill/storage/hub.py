@@ -70,7 +70,7 @@ class Hub(Web):
         except errors.EntryNotFoundError:
             return []
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
-            raise InputError(f"Cannot find the data set of {folder}. {_ACCESS}.") from None
+            raise InputError(f"Cannot find the dataset of {folder}. {_ACCESS}.") from None
         except errors.OfflineModeIsEnabled:
             raise InputError(f"Cannot read {folder} offline. Unset HF_HUB_OFFLINE.") from None
         except errors.HfHubHTTPError as error:
@@ -92,5 +92,5 @@ class Hub(Web):
 def _parse(url: str) -> tuple[str, str | None, str]:
     """The repository, the revision and the path."""
     if not (parts := _ADDRESS.fullmatch(url)):
-        raise InputError(f"{url} is not a data set's address. Write hf://datasets/OWNER/NAME[@REVISION]/PATH.")
+        raise InputError(f"{url} is not a dataset's address. Write hf://datasets/OWNER/NAME[@REVISION]/PATH.")
     return parts[1], parts[2] and unquote(parts[2]), parts[3]

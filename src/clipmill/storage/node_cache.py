@@ -132,7 +132,7 @@ class NodeCache:
 
     def _resize(self, file: BinaryIO, least: int, wanted: int) -> int:
         if least > self.max_bytes:
-            raise NoRoomError(f"a file of {least / 1e9:.3g} GB is over its bound")
+            raise NoRoomError(f"a file of {least / 1000000000.0:.3g} GB is over its size limit")
         size, locks = min(wanted, self.max_bytes), self._locks()
         with _disk_faults(), locks.held(_LEDGER):
             growth = size - os.fstat(file.fileno()).st_size

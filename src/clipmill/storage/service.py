@@ -169,7 +169,9 @@ class _Backoff:
         # A service that has never answered is more likely mistyped than down.
         never_seen = isinstance(error, UnreachableError) and not self._service.has_answered
         if failing_for >= min(_retry_seconds(), _SECONDS_FOR_A_FIRST_ANSWER if never_seen else float("inf")):
-            cure = "Check the address and the network" if never_seen else "Run the same command again once it is back"
+            cure = (
+                "Check the address and the network" if never_seen else "Run the same command again when it is available"
+            )
             raise ClipmillError(f"{self._url} has failed for {failing_for:.0f} s ({error}). {cure}.") from None
         if failing_for >= _SECONDS_BEFORE_A_WARNING and not self._warned:
             self._warned = True

@@ -46,7 +46,7 @@ class DenseTower(nn.Module, ABC):
         if images.ndim != 4 or images.shape[2] % self.stride or images.shape[3] % self.stride:
             raise InputError(
                 f"Dense features need batch x RGB x height x width, with sides that are multiples of {self.stride}, "
-                f"not {tuple(images.shape)}. `canvas` makes such a picture."
+                f"not {tuple(images.shape)}. `canvas` makes such an image."
             )
         grid = images.shape[2] // self.stride, images.shape[3] // self.stride
         return unit(self._cells(images, grid)).unflatten(1, grid).permute(0, 3, 1, 2)
@@ -249,4 +249,4 @@ def _scaled(values: Tensor, scale: Tensor | None) -> Tensor:
 
 def _require_one_each(cells: Tensor, given: Sequence[Tensor], what: str) -> None:
     if isinstance(given, Tensor) or len(given) != len(cells):
-        raise InputError(f"Give a list with a tensor of {what} for each of the {len(cells)} picture(s).")
+        raise InputError(f"Give a list with a tensor of {what} for each of the {len(cells)} image(s).")

@@ -167,7 +167,7 @@ class _Writer:
         try:
             self._table.write(entries)
         except (OSError, NoRoomError) as error:
-            self._note_once(f"takes no more ({error})")
+            self._note_once(f"accepts no more entries ({error})")
 
     def _note_once(self, trouble: str) -> None:
         if not self._has_failed:

@@ -2,7 +2,7 @@
 
 from clipmill.package import Command, Package, RecipeEntry
 
-_PURPOSE = "describe pictures with a captioner or a CoCa model"
+_PURPOSE = "generate captions for images with a captioner or a CoCa model"
 PACKAGE = Package(
     recipes={"caption": RecipeEntry(f"{__name__}.options:CaptionOptions", f"{__name__}.recipe:RECIPE")},
     eval_options=("beam_size", "min_length", "max_length", "length_penalty"),

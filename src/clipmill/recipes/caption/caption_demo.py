@@ -26,7 +26,7 @@ def _loose_scenes(data: Path) -> dict[Path, Mapping[str, bytes]]:
 
 
 def _draw(data: Path) -> None:
-    log.info(f"drawing {TRAIN_SCENES + UNSEEN_SCENES:,} scenes in {data}")
+    log.info(f"generating {TRAIN_SCENES + UNSEEN_SCENES:,} scenes in {data}")
     write_shards(data / "train", described_scenes("train", TRAIN_SCENES), shard_size=5000)
     write_shards(data / "unseen", described_scenes("unseen", UNSEEN_SCENES), shard_size=5000)
     (data / "pictures").mkdir(exist_ok=True)

@@ -23,9 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="A captioner's run folder, checkpoint or export, or a CoCa model")
     # With "*", argparse would not find pictures that follow a flag.
-    add("images", nargs="+", default=[], metavar="IMAGE", help="An image file, or a folder of them").required = False
+    add(
+        "images", nargs="+", default=[], metavar="IMAGE", help="An image file to caption, or a folder of them"
+    ).required = False
     add("--json", action="store_true", help="Print one JSON line for each image")
-    add("--ema", action="store_true", help="Use the moving average of the weights that --ema-decay kept")
+    add("--ema", action="store_true", help="Use the EMA weights, which a run keeps with --ema-decay")
     add_allow_import(parser)
     add_flags(parser, *_OPTIONS)
     add_flag(parser, "precision", "Precision of the model (default: fp32)")
@@ -36,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def check(arguments: argparse.Namespace) -> CaptionOptions:
     """For a data set. Reads no data."""
     if arguments.images or arguments.json or not (arguments.data and arguments.output):
-        raise InputError("Give pictures to print their captions, or else --data with -o, and no --json, for a table.")
+        raise InputError("Give images to print their captions, or else --data with -o, and no --json, for a table.")
     allowed = (*_OPTIONS, *_DATA_OPTIONS, "precision")
     config = store_config(arguments.model, arguments.data, typed_options(arguments), allowed)
     assert isinstance(config, CaptionOptions)
@@ -84,4 +86,4 @@ def _print_captions(arguments: argparse.Namespace) -> None:
         else:
             print("\t".join(printable(text).replace("\n", "\\n") for text in (path, caption)), flush=True)
     if unreadable:
-        raise InputError(f"{len(unreadable):,} of {len(pictures):,} pictures have no caption:{listing(unreadable)}")
+        raise InputError(f"{len(unreadable):,} of {len(pictures):,} images have no caption:{listing(unreadable)}")

@@ -98,7 +98,7 @@ def open_encoder(
         return OpenedEncoder(_without_pooling(built.model.visual), built.preprocess, built.weights)
     if weights:
         flag = "--encoder" if config.encoder else "--vision-model"
-        raise InputError(f"{weights} is not a captioner, and {flag} brings weights of its own. Give only one of them.")
+        raise InputError(f"{weights} is not a captioner, and {flag} has weights of its own. Give only one of them.")
     preprocess = _USUAL_PREPROCESS | {"size": described["size"]}
     if described["kind"] == "imported":
         return OpenedEncoder(blank_encoder(described, config.encoder), as_json(preprocess), None)

@@ -36,24 +36,36 @@ _INSTEAD = {"image_lr": "--encoder-lr", "text_lr": "--decoder-lr", "zeroshot_dat
 
 
 class SearchOptions(Options):
-    beam_size: int = option(1, "Beam width for writing captions. 1 is greedy search", defines_run=False, ge=1, le=256)
-    min_length: Count = option(1, "Fewest tokens in a written caption", defines_run=False)
+    beam_size: int = option(1, "Beam size for generating captions. 1 is greedy search", defines_run=False, ge=1, le=256)
+    min_length: Count = option(1, "Minimum number of tokens in a generated caption", defines_run=False)
     max_length: PositiveCount | None = option(
-        None, "Most tokens in a written caption (default: what the model's context holds)", defines_run=False
+        None,
+        "Maximum number of tokens in a generated caption (default: what fits in the model's context)",
+        defines_run=False,
     )
     length_penalty: float = option(
-        1.0, "Rank captions by log-probability divided by length to this power", defines_run=False, ge=0, le=10
+        1.0,
+        "Beam search ranks captions by their log-probability divided by their length to this power",
+        defines_run=False,
+        ge=0,
+        le=10,
     )
 
 
 class CaptionOptions(SearchOptions, TokenLossOptions, CommonOptions):
     """an image encoder and a text decoder learn to write captions"""
 
-    encoder: ImportPath | None = option(None, "Import path of an encoder (default: the model's image tower)")
-    encoder_args: Parameters = parameters("Arguments of an imported encoder")
+    encoder: ImportPath | None = option(
+        None, "Import path of an image encoder of your own (default: the model's image tower)"
+    )
+    encoder_args: Parameters = parameters("Keyword arguments of an imported --encoder")
     decoder: NameOrImportPath = option("transformer", "The text decoder: transformer, lstm or an import path")
-    decoder_args: Parameters = parameters("Arguments of the decoder. The transformer has width, layers, heads, dropout")
-    tokenizer_args: Parameters = parameters("Arguments of --tokenizer. `words` has min_frequency, max_words, lowercase")
+    decoder_args: Parameters = parameters(
+        "Keyword arguments of --decoder. The transformer takes width, layers, heads and dropout"
+    )
+    tokenizer_args: Parameters = parameters(
+        "Keyword arguments of --tokenizer. `words` takes min_frequency, max_words and lowercase"
+    )
     vocabulary_samples: PositiveCount = option(1_000_000, "Build the vocabulary from at most this many samples")
     word_vectors: FilePath | None = option(None, "Start the word embeddings from a GloVe or word2vec text file")
     label_smoothing: ProperShare = option(0.1, "Label smoothing of the cross-entropy loss")
@@ -101,7 +113,7 @@ def _model_of_run(run: Path, config: ModelOptions) -> Defaults:
     if not (latest := next((run / name for name in _LATEST if (run / name).is_file()), None)):
         raise InputError(f"{run} has no {_LATEST[-1]}. Give a run that has saved a checkpoint.")
     if config.pretrained:
-        raise InputError(f"--model {run} is a run, and brings its own weights. Remove --pretrained.")
+        raise InputError(f"--model {run} is a run, and has its own weights. Remove --pretrained.")
     if stored.text_model:
         raise InputError(f"{run} joins two encoders. Export it with --format transformers, and give --model hf:EXPORT.")
     inherited = ModelOptions.model_fields.keys() - _NOT_INHERITED - config.model_fields_set | {"model"}

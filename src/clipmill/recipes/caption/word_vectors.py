@@ -55,7 +55,7 @@ def read_word_vectors(path: Place, wanted: Collection[str]) -> WordVectors:
             similar.setdefault(word.lower(), vector)
             exact.setdefault(word, vector)
     if stated_count not in (None, count):
-        raise InputError(f"{path} has {count:,} words, and its first line says {stated_count:,}. It may be cut short.")
+        raise InputError(f"{path} has {count:,} words, and its first line says {stated_count:,}. It may be truncated.")
     return WordVectors(width, {w: exact.get(w, similar[w.lower()]) for w in wanted if w.lower() in similar})
 
 

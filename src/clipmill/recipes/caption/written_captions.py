@@ -29,9 +29,10 @@ def written_captions(trained: Trained[CaptionOptions]) -> Gallery:
     cards = []
     for picture, caption in zip(shown, map(built.tokenizer.decode, rows), strict=True):
         is_right = scored_words(caption) in map(scored_words, picture.captions)
-        note = "" if is_right else f"Its own: {shortened(picture.captions[0])}"
+        note = "" if is_right else f"Reference: {shortened(picture.captions[0])}"
         cards.append(card_of(picture, [Line(shortened(caption), is_right=is_right)], note))
     explanation = (
-        f"{pairs.origin}, each with the model's caption. It is in bold green if it is one of the picture's own."
+        f"{pairs.origin}, each with the model's caption. It is in bold green if it is one of the image's "
+        "reference captions."
     )
-    return Gallery("Written captions", explanation, cards)
+    return Gallery("Generated captions", explanation, cards)

@@ -44,7 +44,7 @@ def _of_classes(trained: Trained, data: LabelledImages) -> Gallery:
         return Picture(decode_image(record.image, trained.config.max_image_pixels), [prompts[n] for n in labels])
 
     pictures = readable(draw_records(data.source, len(data.source)), read)
-    return _gallery(trained, pictures, prompts, f"Pictures from the data set {data.name}")
+    return _gallery(trained, pictures, prompts, f"Images from the dataset {data.name}")
 
 
 def _gallery(trained: Trained, pictures: Iterator[Picture], competing: Iterable[str], origin: str) -> Gallery:
@@ -58,8 +58,8 @@ def _gallery(trained: Trained, pictures: Iterator[Picture], competing: Iterable[
     texts = embed(trained.model.encode_text, trained.built.tokenizer(captions))
     cards = [_card(picture, captions, row) for picture, row in zip(shown, (images @ texts.T).tolist(), strict=True)]
     explanation = (
-        f"{origin}, each with the nearest of {len(captions):,} captions and their cosine similarities. "
-        "Its own are in bold green."
+        f"{origin}, each with the nearest of {len(captions):,} captions and their cosine similarities. An "
+        "image's correct captions are in bold green."
     )
     return Gallery("Best-matching captions", explanation, cards)
 
@@ -68,5 +68,5 @@ def _card(picture: Picture, captions: Sequence[str], scores: list[float]) -> Car
     ranked = sorted(zip(captions, scores, strict=True), key=lambda pair: -pair[1])
     lines = [Line(shortened(caption), round(score, 4), caption in picture.captions) for caption, score in ranked]
     place = next((place for place, line in enumerate(lines) if line.is_right), 0)
-    note = f"Its own is number {place + 1:,}: {lines[place].text}" if place >= _SHOWN else ""
+    note = f"The correct caption is number {place + 1:,}: {lines[place].text}" if place >= _SHOWN else ""
     return card_of(picture, lines[:_SHOWN], note)

@@ -21,13 +21,18 @@ class CocaOptions(TokenLossOptions):
 
 class DistillationOptions(Options):
     teacher_embeddings: FilePaths | None = option(
-        None, "Distil from these stores, which `embed --views K` wrote, with no teacher in memory"
+        None,
+        "Distil from these stores of teacher embeddings, which `embed --views K` wrote, with no teacher in memory. "
+        "With several, the target is the mean of their softmaxes",
     )
     distill_loss_weights: Annotated[tuple[Amount, ...], ONE_OR_MORE] = option(
-        (1.0, 1.0), "Weights of the contrastive and the distillation loss (default: 1 1)"
+        (1.0, 1.0),
+        "Weights of the contrastive loss and the distillation loss. 0 1 learns from the teachers alone (default: 1 1)",
     )
     distill_logit_scale: PositiveAmounts | None = option(
-        None, "Logit scale of the teachers, such as 100: one for all, or one for each (default: their own)"
+        None,
+        "Logit scale (inverse temperature) of the teachers, such as 100: one for all, or one for each (default: "
+        "their own)",
     )
 
 

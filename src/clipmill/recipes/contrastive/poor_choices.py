@@ -18,8 +18,8 @@ def poor_choices(config: CommonOptions, architecture: Json) -> Iterator[str]:
     # A decoder trains all the same, and so do the new projections of joined encoders.
     if _locks_both_towers(config) and not is_generative(architecture) and not config.vision_model:
         yield (
-            "Both towers are frozen, so only the logit scale trains, and no embedding will change. Unlock some of one: "
-            "see --lock-image-unlocked-groups and --lock-text-unlocked-layers."
+            "Both towers are frozen, so only the logit scale trains, and no embedding will change. Unfreeze "
+            "some layers of one tower: see --lock-image-unlocked-groups and --lock-text-unlocked-layers."
         )
 
 

@@ -64,7 +64,7 @@ def list_pictures(
     path, source, kept = place_of(name), AnnotatedPictures(name), []
     locate = Locator([root] if root else _usual_roots(path), root_flag)
     locate_segments = Locator([segments_root], "--val-segm-root") if segments_root else None
-    with progress(f"finding the pictures of {path.name}", len(coco.pictures)) as advance:
+    with progress(f"finding the images of {path.name}", len(coco.pictures)) as advance:
         for place, picture in enumerate(coco.pictures):
             where, before = f"{name}, image {picture.id}", len(source)
             try:
@@ -95,18 +95,21 @@ def add_regions(
         "its `image_id` is not among the images": pictures == UNKNOWN,
         "its `bbox` is not four numbers": ~np.isfinite(boxes).all(1),
         "its box is empty": (boxes[:, 2:] <= boxes[:, :2]).any(1),
-        "its box is outside the picture": (boxes[:, :2] >= sizes).any(1) | (boxes[:, 2:] <= 0).any(1),
+        "its box is outside the image": (boxes[:, :2] >= sizes).any(1) | (boxes[:, 2:] <= 0).any(1),
         "its `category_id` is not among the categories": (coco.category_ids.places == UNKNOWN) & needs_labels,
     }
     is_sound = _report(source, coco, faults, max_fraction)
     crossing = np.flatnonzero(is_sound & ((boxes[:, :2] < -_ROUNDING) | (boxes[:, 2:] > sizes + _ROUNDING)).any(1))
     if len(crossing):
         log.warning(
-            f"{len(crossing):,} of {len(boxes):,} boxes in {source.origin} cross the picture's edge, and are cut "
+            f"{len(crossing):,} of {len(boxes):,} boxes in {source.origin} cross the image's edge, and are cut "
             f"there. A `bbox` is left, top, width and height in pixels.{listing([_describe(coco, crossing[0])])}"
         )
     if boxes[is_sound].max() <= 2:
-        raise InputError(f"No box in {source.origin} reaches beyond 2 pixels. Give `bbox` in pixels, not in shares.")
+        raise InputError(
+            f"No box in {source.origin} reaches beyond 2 pixels. Give `bbox` in pixels, not as fractions of the "
+            "image size."
+        )
     order = np.flatnonzero(is_sound)
     order = order[np.argsort(pictures[order], kind="stable")]
     regions = np.empty(len(order), REGION)
@@ -115,7 +118,9 @@ def add_regions(
     spans = np.stack([np.searchsorted(pictures[order], kept, side) for side in ("left", "right")], axis=1)
     source.attach(regions, spans)
     if bare := int((spans[:, 0] == spans[:, 1]).sum()):
-        log.info(f"note: {bare:,} of {len(source):,} pictures in {source.origin} have no box, and count for nothing.")
+        log.info(
+            f"note: {bare:,} of {len(source):,} images in {source.origin} have no box, and do not add to the loss."
+        )
 
 
 def regions_of(record: Record, pixels: Pixels) -> Regions:
@@ -124,12 +129,12 @@ def regions_of(record: Record, pixels: Pixels) -> Regions:
     stated = json_fields(record.members)["stated_size"]
     if stated and stated != [width, height]:
         raise DamagedSampleError(
-            f"the picture is {width} x {height}, but its boxes were drawn on {stated[0]} x {stated[1]}"
+            f"the image is {width} x {height}, but its boxes were drawn on {stated[0]} x {stated[1]}"
         )
     regions = np.frombuffer(record.members[_REGIONS], REGION).copy()
     regions["box"] = regions["box"].clip(0, [width, height] * 2)
     if (is_outside := (regions["box"][:, 2:] <= regions["box"][:, :2]).any(1)).any():  # the file gave no size
-        raise DamagedSampleError(f"{is_outside.sum()} of its boxes lie outside the picture, of {width} x {height}")
+        raise DamagedSampleError(f"{is_outside.sum()} of its boxes lie outside the image, of {width} x {height}")
     return regions
 
 
@@ -142,7 +147,7 @@ def segments_of(record: Record, pixels: Pixels) -> NDArray[np.int32] | None:
         # The colours are numbers, so none of `decode_image`'s care for how a picture looks applies.
         with Image.open(io.BytesIO(record.members[_SEGMENTS]), formats=["PNG"]) as image:
             if image.size != (width, height):
-                raise ValueError(f"it is {image.width} x {image.height}, and the picture {width} x {height}")
+                raise ValueError(f"it is {image.width} x {image.height}, and the image {width} x {height}")
             colours = np.asarray(image.convert("RGB"), np.int32)
     except MemoryError:
         raise
@@ -180,7 +185,7 @@ def _report(
     if lost == len(is_sound):
         raise InputError(message)
     if lost > max_fraction * len(is_sound):
-        raise InputError(f"{message}\nMend them, or raise --max-damaged-fraction to go on without them.")
+        raise InputError(f"{message}\nFix them, or raise --max-damaged-fraction to continue without them.")
     if lost:
         log.warning(f"{message}\nThey are left out.")
     for reason, rows in found.items():

@@ -53,12 +53,12 @@ def class_maps(trained: Trained[RegionOptions]) -> Gallery | None:
     config, data = trained.config, trained.data
     records: Iterable[Record]
     if task := first_task(trained, PanopticTask):
-        classes, records, origin = task.classes, draw_records(task.source, len(task.source)), "Validation pictures"
+        classes, records, origin = task.classes, draw_records(task.source, len(task.source)), "Validation images"
     elif named := read_vocabulary(config.class_names) if config.class_names else classes_in_data(config):
         classes = ClassVectors.open(named, config.class_template or config.template, None, "")
         first = data.streams[0] if data.streams else None
         records = first.records_in(first.shards[0]) if first else draw_records(data.source, len(data.source))
-        origin = "Training pictures"
+        origin = "Training images"
     else:
         return None
     pictures = list(itertools.islice(_readable(records, config.max_image_pixels, bool(task)), _PICTURES))
@@ -73,7 +73,7 @@ def class_maps(trained: Trained[RegionOptions]) -> Gallery | None:
         "The commonest classes are named with their shares of the cells, and the rest are grey."
     )
     if task:
-        explanation += " Those that are annotated in the picture are in bold green."
+        explanation += " Those that are annotated in the image are in bold green."
     return Gallery("Classes of the cells, before and after", explanation, cards, is_wide=True)
 
 

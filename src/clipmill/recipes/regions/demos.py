@@ -30,7 +30,7 @@ def _places(data: Path) -> dict[str, object]:
 
 
 def _draw(data: Path) -> None:
-    log.info(f"drawing {CLOSE_UPS:,} close-ups and {TRAIN_SCENES + UNSEEN_SCENES:,} scenes in {data}")
+    log.info(f"generating {CLOSE_UPS:,} close-ups and {TRAIN_SCENES + UNSEEN_SCENES:,} scenes in {data}")
     collages = Collages(CLASS_NAMES, _draw_shape, _SCENE_SIDE, seed="shapes")
     collages.write_close_ups(data / "close-ups", CLOSE_UPS, _CLOSE_UP_SIDE, _TEMPLATE)
     collages.write_scenes(data, "train", TRAIN_SCENES, with_masks=False)

@@ -138,8 +138,8 @@ def _build(config: RegionOptions, built: BuiltModel) -> Method:
     teacher = DenseTeacher(theirs) if config.teacher_view == "dense" else CropTeacher(theirs, config)
     things, view = sum(classes.is_thing), "its own cells" if config.teacher_view == "dense" else "crops"
     summary = {
-        "teacher": f"{config.distill_model or 'the starting model'}, on {view}; "
-        f"regions count where it is surer than {config.confidence_threshold:g}",
+        "teacher": f"{config.distill_model or 'the starting model'}, on {view}; using regions of confidence over "
+        f"{config.confidence_threshold:g}",
         "classes": f"{things:,} things and {len(classes.is_thing) - things:,} stuff",
     }
     objective = DenseVlm(Student(built, config), built, teacher, classes, config)

@@ -30,17 +30,29 @@ class RegionOptions(TeacherOptions, CommonOptions):
     """Those of all three recipes, each of which leaves some unused."""
 
     det_image_size: int | None = option(
-        None, f"Side of the square canvas that images are fitted into (default: {DEFAULT_CANVAS})", ge=1, le=4096
+        None,
+        "Side in pixels of the square canvas that images are fitted into. It is rounded to whole cells of the "
+        f"feature map (default: {DEFAULT_CANVAS})",
+        ge=1,
+        le=4096,
     )
     regions: Literal["grid", "proposals"] | None = option(
         None, "Take regions from random grids (the default), or from the boxes of a COCO file"
     )
-    max_boxes: int | None = option(None, "Most regions of one image (default: 20, or 36 for densevlm)", ge=1, le=1000)
-    max_split: int | None = option(None, "Most rows or columns of a grid (default: 6)", ge=2, le=32)
-    min_box_size: Amount | None = option(None, "Skip regions with less area than a square of this side (default: 8)")
-    max_box_size: PositiveAmount | None = option(None, "Skip those with more area than this square (default: 1024)")
+    max_boxes: int | None = option(
+        None, "Maximum number of regions in one image (default: 20, or 36 for densevlm)", ge=1, le=1000
+    )
+    max_split: int | None = option(None, "Maximum number of rows or columns of a random grid (default: 6)", ge=2, le=32)
+    min_box_size: Amount | None = option(
+        None, "Skip regions whose area is less than that of a square with this side, in pixels (default: 8)"
+    )
+    max_box_size: PositiveAmount | None = option(
+        None, "Skip regions whose area is more than that of a square with this side, in pixels (default: 1024)"
+    )
     teacher_view: Literal["crops", "dense"] | None = option(
-        None, "What the teacher embeds (default: dense features for a separate teacher, otherwise crops)"
+        None,
+        "How the teacher embeds a region: by pooling its own dense features, or from a crop (default: dense for a "
+        "separate teacher, otherwise crops)",
     )
     crop_scale: float | None = option(
         None, "Size of the teacher's crop relative to the region (default: 1, or 1.5 for proposals)", gt=0, le=10
@@ -48,12 +60,21 @@ class RegionOptions(TeacherOptions, CommonOptions):
     train_blocks: PositiveCount | None = option(
         None, "Train only the image tower's last N blocks (default: all blocks)"
     )
-    class_names: FilePath | None = option(None, "File with `name,thing` or `name,stuff` lines (default: the data's)")
-    class_template: Texts = option((), "Prompts for the class names (default: --template)")
-    class_embeddings: FilePath | None = option(None, "A .npy file with a row for each class, in place of prompts")
+    class_names: FilePath | None = option(
+        None,
+        "File of class names, with a `name,thing` or `name,stuff` line for each (default: the dataset's categories)",
+    )
+    class_template: Texts = option((), "Prompt templates for the class names (default: --template)")
+    class_embeddings: FilePath | None = option(
+        None, "A .npy file with an embedding for each class, in place of prompts"
+    )
     teacher_class_embeddings: FilePath | None = option(None, "A .npy file with the teacher's class embeddings")
-    thing_classes: Count | None = option(None, "If the classes have no flags, the first N are things, the rest stuff")
-    federated_classes: PositiveCount | None = option(None, "Fewest classes in the federated loss (default: 100)")
+    thing_classes: Count | None = option(
+        None, "If the classes are not marked as thing or stuff, the first N are things and the rest are stuff"
+    )
+    federated_classes: PositiveCount | None = option(
+        None, "Minimum number of classes in one step of the federated loss (default: 100)"
+    )
     confidence_threshold: ProperShare | None = option(
         None, "Skip regions unless the teacher's confidence is above this (default: 0.3)"
     )
@@ -61,10 +82,14 @@ class RegionOptions(TeacherOptions, CommonOptions):
         None, "Folder of the images of a COCO validation file (default: COCO's layout)", defines_run=False
     )
     val_segm_root: FilePath | None = option(
-        None, "Folder of its panoptic PNGs (default: the file's name without .json)", defines_run=False
+        None,
+        "Folder of the panoptic PNGs of a COCO validation file (default: the file's name without .json)",
+        defines_run=False,
     )
     val_class_embeddings: FilePath | None = option(
-        None, "A .npy file with its class embeddings, in place of names and --template", defines_run=False
+        None,
+        "A .npy file with the class embeddings for a COCO validation file, in place of names and --template",
+        defines_run=False,
     )
 
     unused: ClassVar[Sequence[str]] = ()

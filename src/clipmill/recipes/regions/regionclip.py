@@ -65,7 +65,7 @@ def _open_classes(config: RegionOptions) -> ClassVectors | None:
 def _choose_loss(config: RegionOptions, architecture: Json) -> str:
     check_student(config)
     if config.class_names and config.class_embeddings:
-        raise InputError("--class-names has no effect beside --class-embeddings. Give only one.")
+        raise InputError("--class-names has no effect with --class-embeddings. Give only one.")
     if classes := _open_classes(config):
         classes.require_width(architecture["embed_dim"], config.model)
     return "regionclip"

@@ -85,7 +85,7 @@ class RegionObjective(Objective):
         student = self.student
         transform = RegionTransform(region_reader(config), student.side, crop_size, config.crop_scale or 1)
         kind = {"grid": "cells of a random grid", "proposals": "proposals", None: "labelled boxes"}[config.regions]
-        summary = student.summary | {"regions": f"up to {config.max_boxes} {kind} a picture"} | summary
+        summary = student.summary | {"regions": f"up to {config.max_boxes} {kind} per image"} | summary
         return Method(self, transform, student.parameter_groups, chance_loss, summary, set_up=self.set_up)
 
 

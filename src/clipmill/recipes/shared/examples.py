@@ -46,11 +46,11 @@ def pairs_to_show(trained: Trained, validation: CaptionedImages | None) -> Pairs
     """From the `validation` data, or else the training data."""
     if validation:
         read = PairReader(validation.captions, trained.config.max_image_pixels, blur_field=None)
-        return _pairs(draw_records(validation.source, validation.count), read, "Validation pictures")
+        return _pairs(draw_records(validation.source, validation.count), read, "Validation images")
     source, streams = trained.data.source, trained.data.streams
     run = min(trained.config.read_run or 1, _LONGEST_RUN, len(source))  # a bucket charges for each request
     records = streams[0].records_in(streams[0].shards[0]) if streams else draw_records(source, len(source), run)
-    origin = "Training pictures, which the model may have seen"
+    origin = "Training images, which the model may have seen"
     return _pairs(itertools.islice(records, _RECORDS), PairReader.from_options(trained.config), origin)
 
 

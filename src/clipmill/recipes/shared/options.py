@@ -5,8 +5,14 @@ from clipmill.options.values import ModelName, PositiveCount, TagOrFile
 
 
 class TeacherOptions(Options):
-    distill_model: ModelName | None = option(None, "A teacher to distil from, named as --model is")
-    distill_pretrained: TagOrFile | None = option(None, "The teacher's open_clip tag or file of weights")
+    distill_model: ModelName | None = option(
+        None,
+        "A teacher model for knowledge distillation, given in the same way as --model. It runs once in each step, "
+        "and is not saved in checkpoints",
+    )
+    distill_pretrained: TagOrFile | None = option(
+        None, "Pretrained weights of --distill-model: an open_clip tag or a file"
+    )
 
 
 class TokenLossOptions(Options):

@@ -17,7 +17,7 @@ def _places(data: Path) -> RawOptions:
 
 
 def _draw(data: Path) -> None:
-    log.info(f"drawing {TRAIN_SCENES + UNSEEN_SCENES:,} scenes in {data}")
+    log.info(f"generating {TRAIN_SCENES + UNSEEN_SCENES:,} scenes in {data}")
     write_scenes(data, TRAIN_SCENES, UNSEEN_SCENES)
 
 

@@ -84,12 +84,12 @@ def open_groups(
     is_kept = ~is_small & (distinct != _NO_GROUP)
     if is_kept.sum() < 2:
         raise InputError(
-            f"{data} has fewer than two groups of {fewest} pictures. Check --group-key and --items-per-group."
+            f"{data} has fewer than two groups of {fewest} images. Check --group-key and --items-per-group."
         )
     if is_small.any() or unlabelled:
         log.warning(
-            f"{is_small.sum():,} group(s) of {data} with fewer than {fewest} pictures, "
-            f"{sizes[is_small].sum():,} in all, and {unlabelled:,} picture(s) without a group are left out."
+            f"{is_small.sum():,} group(s) of {data} with fewer than {fewest} images, "
+            f"{sizes[is_small].sum():,} in all, and {unlabelled:,} image(s) without a group are left out."
         )
     return GroupedSource(
         Chain(parts),
@@ -119,10 +119,12 @@ def split_groups(source: GroupedSource, config: SupconOptions, team: Team) -> tu
         distinct, sizes = np.unique(labels[places], return_counts=True)
         if (is_kept := sizes >= fewest).sum() < 2:
             raise InputError(
-                f"--val-fraction leaves fewer than two groups of {fewest} pictures {purpose}. Change it or --split-key."
+                f"--val-fraction leaves fewer than two groups of {fewest} images {purpose}. Change it or --split-key."
             )
         if lost := sizes[~is_kept].sum():
-            log.warning(f"{lost:,} picture(s) {purpose} are left out: too few of their group are on their side.")
+            log.warning(
+                f"{lost:,} image(s) {purpose} are left out: too few of their group are on the same side of the split."
+            )
         numbers, starts = source.numbers[places[np.repeat(is_kept, sizes)]], np.append(0, sizes[is_kept].cumsum())
         return replace(source, numbers=numbers, starts=starts, labels=distinct[is_kept])
 
@@ -151,7 +153,7 @@ def _open_part(name: str, config: SupconOptions, team: Team, section: str) -> Ta
         )
         if not isinstance(source := open_shards(name, needed, config, team), TarSource):
             raise InputError(
-                f"Groups are drawn by position, and {name} is read whole. Give plain tars, without --stream."
+                f"Sampling groups needs random access, and {name} is streamed. Give plain tars, without --stream."
             )
         return source
     listing.check(config.max_damaged_fraction)

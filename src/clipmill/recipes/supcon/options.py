@@ -18,13 +18,17 @@ class SupconOptions(GroupOptions, CommonOptions):
     """groups of images that belong together, with the supervised contrastive loss"""
 
     groups_per_batch: PositiveCount | None = option(None, "Number of groups in each batch (default: 32)")
-    items_per_group: int | None = option(None, "Images of each group in a batch (default: 2)", fixed=True, ge=2)
+    items_per_group: int | None = option(
+        None, "Number of images from each group in a batch (default: 2)", fixed=True, ge=2
+    )
     temperature: PositiveAmount | None = option(None, "Temperature of the SupCon loss (default: 0.07)")
     section: str = option("train", "In a JSON object of groups, the section to train on")
     val_section: str = option("val", "In a JSON object of groups, the section to evaluate on")
-    section_field: str = option("section", "Field of a group that names its section")
-    folder_field: str = option("gender", "Field of a group that names its folder under images/")
-    items_field: str = option("outfit", "Field of a group that lists its items")
+    section_field: str = option("section", "In a JSON object of groups, the field that names a group's section")
+    folder_field: str = option(
+        "gender", "In a JSON object of groups, the field that names a group's folder under images/"
+    )
+    items_field: str = option("outfit", "In a JSON object of groups, the field that lists a group's items")
 
     tolerated = ("section", "val_section", "section_field", "folder_field", "items_field")
 

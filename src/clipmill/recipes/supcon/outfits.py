@@ -88,7 +88,7 @@ def list_groups(name: str, groups: Groups, section: str, config: SupconOptions) 
                 if found:
                     listing.add(where, str(item), Blob(*found[0]), [str(description or "")], str(group), {})
                 else:
-                    listing.reject(where, f"there is no picture named {item} under {root / 'images' / folder}")
+                    listing.reject(where, f"there is no image named {item} under {root / 'images' / folder}")
     listing.finish()
     return listing
 

@@ -116,7 +116,7 @@ def _build(config: SupconOptions, built: BuiltModel) -> Method:
     if not any((adapted := adapt(built, config)).parameter_groups):
         raise InputError("--lock-image leaves --recipe supcon nothing to train. Use --unfreeze-blocks.")
     side = enough_side(built.preprocess["size"], config.aug_cfg) if config.scaled_decoding else None
-    groups = f"{config.groups_per_batch} a batch, {config.items_per_group} pictures of each"
+    groups = f"{config.groups_per_batch} per batch, {config.items_per_group} images of each"
     return Method(
         objective=SupervisedContrastive(adapted.towers, resolved(config.temperature)),
         transform=_GroupTransform(
