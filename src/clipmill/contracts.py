@@ -183,7 +183,7 @@ class StepReport:
     data_wait: float
     flops: float  # this rank's in a step, by the launch's first
     is_final: bool
-    damaged: list[Damage] = field(default_factory=list)
+    damaged: list[Damage] = field(default_factory=list)  # of all ranks, once they have voted
     stop_reason: str | None = None  # a hook sets this, on all ranks, to end the launch
     error: ClipmillError | None = None  # likewise; it is raised once the other hooks have saved the work
     ends_phase: bool = False  # the next step, if any, has another model and other hooks
@@ -208,7 +208,10 @@ class Hook:
         """Before this launch's first step."""
 
     def vote(self, report: StepReport) -> int:
-        """Something that only this rank knows, such as its clock or a signal."""
+        """Something that only this rank knows, such as its clock or a signal.
+
+        With several ranks this is asked before the step computes, so the report has no scalars yet.
+        """
         return 0
 
     def after_step(self, state: TrainState, report: StepReport, votes: int) -> None:

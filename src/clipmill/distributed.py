@@ -1,10 +1,10 @@
 """The ranks of a job, and every collective that they use. One process is a world of size one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from clipmill.errors import ClipmillError, InputError
 T = TypeVar("T")
 # Every process group's own timeout. It cannot tell a slow save from a hang, so that is left to the watchdog.
 LONGEST_WAIT = timedelta(days=1)
+_BRANCHES = 4  # of each rank in the tree of `merge_on_host`, which is 5 hops deep for 1,024 ranks
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,37 @@ class World:
         tensor = torch.tensor(numbers, dtype=torch.int64)
         dist.all_reduce(tensor, group=self.host_group)
         return tensor.tolist()
+
+    def merge_on_host(self, value: T, merge: Callable[[Sequence[T]], T]) -> T:
+        """`merge` of every rank's value, on every rank. It goes up and down a tree, where gloo's sum takes a ring.
+
+        A broken connection travels in place of a value, so that no rank is left waiting.
+        """
+        parent = (self.rank - 1) // _BRANCHES
+        children = range(self.size)[_BRANCHES * self.rank + 1 :][:_BRANCHES]
+        parts = [value, *map(self._receive, children)]
+        broken = [part for part in parts if isinstance(part, RuntimeError)]
+        merged = broken[0] if broken else merge(parts)
+        if not self.is_main:
+            self._send(merged, parent)
+            merged = self._receive(parent)
+        for child in children:
+            self._send(merged, child)
+        if isinstance(merged, RuntimeError):
+            raise merged
+        return merged
+
+    def _send(self, value: object, rank: int) -> None:
+        with suppress(RuntimeError):  # a rank that is gone shows when it is next due to send
+            dist.send_object_list([value], rank, self.host_group)
+
+    def _receive(self, rank: int) -> Any:
+        received: list[object] = [None]
+        try:
+            dist.recv_object_list(received, rank, self.host_group)
+        except RuntimeError as error:
+            return error
+        return received[0]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

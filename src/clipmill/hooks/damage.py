@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from clipmill.contracts import Hook, StepReport, TrainState
-from clipmill.distributed import World
 from clipmill.errors import InputError, listing
 from clipmill.storage.journal import Journal
 from clipmill.storage.urls import Place
@@ -18,23 +17,18 @@ class DamageHook(Hook):
     """Only the main rank has the `journal`, which users find at `place`."""
 
     def __init__(
-        self, journal: Journal | None, place: Place, samples_at: Callable[[int], int], max_fraction: float, world: World
+        self, journal: Journal | None, place: Place, samples_at: Callable[[int], int], max_fraction: float
     ) -> None:
         self._journal = journal
         self._place = place
         self._samples_at = samples_at
         self._max_fraction = max_fraction
-        self._world = world
         self._logged: set[str] = set()
 
-    def vote(self, report: StepReport) -> int:
-        return len(report.damaged)
-
     def after_step(self, state: TrainState, report: StepReport, votes: int) -> None:
-        if not votes:
+        if not (damaged := report.damaged):
             return
-        state.damaged_samples += votes
-        damaged = [damage for share in self._world.gather(report.damaged) for damage in share]
+        state.damaged_samples += len(damaged)
         descriptions = list(dict.fromkeys(damage.describe() for damage in damaged))
         if self._journal:
             self._journal.append(state.step, *(damage._asdict() for damage in damaged))

@@ -274,7 +274,7 @@ class Trainer(ExitStack):
         damaged = workspace.damaged if workspace else None
         hooks = [
             self.stop,
-            DamageHook(damaged, plan.folder.path / DAMAGED, plan.phase.samples_at, config.max_damaged_fraction, world),
+            DamageHook(damaged, plan.folder.path / DAMAGED, plan.phase.samples_at, config.max_damaged_fraction),
             MetricsHook(
                 self.log_metrics,
                 advance,
