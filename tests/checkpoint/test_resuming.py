@@ -34,7 +34,7 @@ def test_a_damaged_newest_checkpoint_is_set_aside_and_the_log_says_why(runs):
     runs.assert_same_bits("run", "unbroken")
     log = (runs.output_dir / "run" / "out.log").read_text()
     assert "step_8.pt is damaged (its checksum does not match)" in log
-    assert "step_6.pt is damaged (it is cut" in log
+    assert "step_6.pt is damaged (it is truncated" in log
     assert (runs.checkpoints() / "step_8.pt.set-aside-1").exists()
 
 
