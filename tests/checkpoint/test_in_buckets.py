@@ -123,7 +123,8 @@ def test_a_mirrored_run_continues_from_its_mirror(runs, bucket, tmp_path, local)
     assert runs.lines()[:5] == lines
     assert runs.saved_steps() == [7, 8]
     assert bucket.keys("run/checkpoints/") == ["epoch_latest.pt", "step_7.pt", "step_8.pt"]
-    assert all((folder / key).read_bytes() == data for key, data in contents_of(bucket, "run/").items())
+    for key, data in contents_of(bucket, "run/").items():
+        assert (folder / key).read_bytes() == data, key
     runs.train("unbroken")
     runs.assert_same_bits("run", "unbroken")
 

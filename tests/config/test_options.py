@@ -48,7 +48,9 @@ def test_open_clips_spellings(printed, logged):
     words = ["--aug-cfg", "scale=(0.4, 1.0)", "use_timm=True", "--logs", "/out", "--local-loss", "--image_mean", "0.5"]
     options = printed(*words, "--report-to", "wandb,tensorboard", "--name", "a_b", "--dataset-type", "webdataset")
     assert (options["aug_cfg"]["scale"], options["aug_cfg"]["use_timm"]) == ([0.4, 1.0], True)
-    assert (options["output_dir"], options["image_mean"], options["name"]) == ("/out", [0.5] * 3, "a_b")
+    assert options["output_dir"] == "/out"
+    assert options["image_mean"] == [0.5] * 3
+    assert options["name"] == "a_b"
     assert options["report_to"] == ["wandb", "tensorboard"]
     assert sum("--local-loss is not needed" in line for line in logged) == 1
 
@@ -118,7 +120,9 @@ def test_mistakes_in_a_file_name_it(tmp_path, refusal, text, expected):
 def test_a_file_as_editors_save_it(tmp_path, printed, encoding):
     (tmp_path / "a.yaml").write_bytes("name: 007\r\n\r\nwandb_notes: café\r\ntext_key: no\r\n".encode(encoding))
     options = printed("--config", tmp_path / "a.yaml")
-    assert (options["name"], options["wandb_notes"], options["text_key"]) == ("007", "café", "no")
+    assert options["name"] == "007"
+    assert options["wandb_notes"] == "café"
+    assert options["text_key"] == "no"
 
 
 @given(notes=st.text(), lr=st.floats(0, 1), steps=st.integers(1, 2**62))

@@ -104,9 +104,15 @@ CLIPSELF = (
 def test_clipselfs_flags_are_translated(kind, recipe, regions):
     line = f"{CLIPSELF} --dataset-type {kind} --model EVA02-CLIP-L-14-336 --cache-dir eva.pt --embed-path e.npy"
     config = config_of(parse_command("train", [*line.split(), "--lock-image-unlocked-groups", "24"]))
-    assert (config.recipe, config.regions, config.det_image_size) == (recipe, regions, 1024)
-    assert (config.model, config.pretrained, config.cache_dir) == ("EVA02-L-14-336", "eva.pt", None)
-    assert (config.train_blocks, config.lock_image, config.val_class_embeddings) == (24, False, "e.npy")
+    assert config.recipe == recipe
+    assert config.regions == regions
+    assert config.det_image_size == 1024
+    assert config.model == "EVA02-L-14-336"
+    assert config.pretrained == "eva.pt"
+    assert config.cache_dir is None
+    assert config.train_blocks == 24
+    assert config.lock_image is False
+    assert config.val_class_embeddings == "e.npy"
     with pytest.raises(InputError, match="--extract-type v1 is not supported"):
         config_of(parse_command("train", [*line.split(), "--extract-type", "v1"]))
 

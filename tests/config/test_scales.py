@@ -44,7 +44,10 @@ def test_the_presets_are_datacomps():
 
 def test_a_preset_reaches_the_plan_whole_and_small_data_is_only_a_warning(plan, logged):
     found = plan("--scale", "xlarge", "--world-size", 1024)
-    assert (found["lr"], found["beta2"], found["warmup"], found["loss"]) == (1e-3, 0.95, 10000, "clip")
+    assert found["lr"] == 1e-3
+    assert found["beta2"] == 0.95
+    assert found["warmup"] == 10000
+    assert found["loss"] == "clip"
     assert found["total_steps"] == 142_045
     assert found["rank_batch_sizes"] == [88] * 1024
     assert found["run_folder"].endswith("/xlarge_scale")
@@ -73,7 +76,9 @@ def test_layers_lie_in_order_and_a_users_file_may_speak_datacomps_terms(options,
 
 def test_convnext_gets_its_settings_unless_they_are_given(options):
     found = options("--scale", "small", "--model", "convnext_base")
-    assert (found["grad_clip_norm"], found["aug_cfg"]["re_prob"], found["aug_cfg"]["scale"]) == (5, 0.35, [0.33, 1])
+    assert found["grad_clip_norm"] == 5
+    assert found["aug_cfg"]["re_prob"] == 0.35
+    assert found["aug_cfg"]["scale"] == [0.33, 1]
     assert options("--scale", "small", "--model", "convnext_base", "--grad_clip_norm", 1)["grad_clip_norm"] == 1
     assert (
         options("--scale", "small")["grad_clip_norm"] is options("--model", "convnext_base")["grad_clip_norm"] is None

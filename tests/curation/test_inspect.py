@@ -10,7 +10,10 @@ from tests.support.samples import caption, encode, pair_shards, picture
 def test_a_sound_set_is_measured_and_listed(cli, shards):
     [report] = cli("inspect", shards, "--json", "--strict")
     widths = sorted(picture(number).width for number in range(100))
-    assert (report["samples"], report["shards"], report["problems"], report["formats"]) == (100, 4, [], {"jpg": 100})
+    assert report["samples"] == 100
+    assert report["shards"] == 4
+    assert report["problems"] == []
+    assert report["formats"] == {"jpg": 100}
     assert report["width"] == {"min": widths[0], "median": widths[49], "p90": widths[89], "max": widths[-1]}
     assert report["caption_words"]["max"] == 30
     expected = [

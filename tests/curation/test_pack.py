@@ -40,7 +40,8 @@ def test_shards_are_full_shuffled_and_the_same_for_any_workers(cli, folder, tmp_
     samples = samples_in(tmp_path / "one")
     assert [len(shard) for shard in read_back(tmp_path / "one")] == [8, 8, 8, 6]
     assert list(samples) != sorted(samples)
-    assert all((s["png"], s["txt"].decode()) == (encode(picture(int(k))), caption(int(k))) for k, s in samples.items())
+    for k, s in samples.items():
+        assert (s["png"], s["txt"].decode()) == (encode(picture(int(k))), caption(int(k))), k
     assert {problem["where"] for problem in rejected(tmp_path / "one")} == {
         f"{folder}/{n}.png" for n in (4, 13, 22, 31)
     }

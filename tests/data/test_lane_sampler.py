@@ -67,7 +67,8 @@ def test_ranks_share_few_shards_and_keep_theirs_in_the_next_pass(ranks, batch_si
 
     own = [(shards(range(100), rows), shards(range(100, 200), rows)) for rows in split_evenly(range(batch_size), ranks)]
     assert sum(len(first) for first, _ in own) <= 100 + ranks - 1
-    assert all(first == second for first, second in own)
+    for first, second in own:
+        assert first == second
     assert sampler.records(0, range(batch_size)) != sampler.records(100, range(batch_size))
 
 

@@ -68,7 +68,8 @@ def test_the_run_folder_and_its_config_repeat_the_run(runs):
     assert re.search("text tower +fast", job.stderr)
     assert "\x1b" not in job.stderr
     assert list(runs.series(key="samples_seen").items()) == [(3, 36), (6, 72), (8, 96)]
-    assert all(runs.lines()[0][key] > 0 for key in ("loss", "lr", "grad_norm", "samples_per_second", "data_wait"))
+    for key in ("loss", "lr", "grad_norm", "samples_per_second", "data_wait"):
+        assert runs.lines()[0][key] > 0, key
     events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("train/loss")
     assert {event.step: event.value for event in events} == pytest.approx(runs.series())
     [wandb_log] = folder.glob("wandb/offline-run-*/*.wandb")

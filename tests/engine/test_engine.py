@@ -31,7 +31,8 @@ def test_a_batch_is_split_and_never_rounded(size, ranks, cap, at_least):
     parts = [rows for rank in range(ranks) for rows in split.micro_rows(rank)]
     assert [row for rows in parts for row in rows] == list(range(size))
     assert len(parts) == ranks * split.micro_batches >= ranks * at_least
-    assert all(0 < len(rows) <= (cap or size) for rows in parts)
+    for rows in parts:
+        assert 0 < len(rows) <= (cap or size)
 
 
 def test_a_batch_too_small_for_its_ranks_is_refused():
@@ -97,7 +98,8 @@ def test_a_whole_update_needs_no_value_from_the_device(runs, monkeypatch, siglip
     optimizer = optimizer(with_muon(decay_groups(objective, 0.1), objective.sharding_units()), fused=True)
     grad_cache, guard = GradCache(objective, meta, plan.split, torch.float32, 0), LossScaler(scales_loss=True)
     scalars = Update(grad_cache, optimizer, guard.to("meta"), meta, clip_norm=1)(batches, 0, 1e-3)
-    assert all(scalar.is_meta for scalar in scalars.values())
+    for scalar in scalars.values():
+        assert scalar.is_meta
     assert optimizer.state.keys() == set(objective.parameters())
 
 

@@ -19,7 +19,9 @@ ACTIVITIES = ("compute", "data", "communication", "saving", "evaluation")
 
 def shares(runs):
     lines = [{name: line[f"time/{name}"] for name in ACTIVITIES} for line in runs.lines()]
-    assert all(sum(line.values()) == pytest.approx(1) and min(line.values()) >= 0 for line in lines)
+    for line in lines:
+        assert sum(line.values()) == pytest.approx(1)
+        assert min(line.values()) >= 0
     return lines
 
 

@@ -116,4 +116,5 @@ def test_faults_of_the_data_are_named(files, cli, tmp_path, logged):
     edited(panoptic, lambda document: document["annotations"][2]["segments_info"][0].update(id=5), panoptic.name)
     cli(*words)
     [report] = [message for message in logged if "3 of 5 images are left out" in message]
-    assert all(part in report for part in ("it is 9 x 9", "drawn on 48 x 48", "has no segment 5"))
+    for part in ("it is 9 x 9", "drawn on 48 x 48", "has no segment 5"):
+        assert part in report

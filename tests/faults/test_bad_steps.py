@@ -19,7 +19,8 @@ def test_a_nan_on_one_rank_is_skipped_by_all_and_changes_nothing(runs, tmp_path)
         torch.testing.assert_close(after[part], before[part], rtol=0, atol=0)
     assert [step for step, loss in runs.series().items() if loss is None] == [3, 5]
     assert "2 step(s) so far were skipped" in job.stderr
-    assert all(tensor.isfinite().all() for tensor in runs.latest()["state_dict"].values())
+    for tensor in runs.latest()["state_dict"].values():
+        assert tensor.isfinite().all()
 
 
 @pytest.mark.parametrize(("max_steps", "in_a_row"), [(50, 10), (7, 3)], ids=["the limit", "the end of the run"])

@@ -33,7 +33,8 @@ def test_histograms_hold_the_weights_and_the_unclipped_gradients(runs, fsdp):
     for name, weight in torch.load(before, weights_only=True)["state_dict"].items():
         drawn = found[f"weights/{name}"][0].histogram_value
         assert (drawn.num, drawn.max) == (weight.numel(), weight.max())
-    assert all("loss" in line for line in runs.lines())
+    for line in runs.lines():
+        assert "loss" in line
 
 
 def test_histograms_need_a_destination(runs):

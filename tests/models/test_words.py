@@ -100,4 +100,6 @@ def test_any_bytes_give_finite_vectors_or_an_explanation(tmp_path_factory, data)
     except InputError as error:
         assert str(path) in str(error)
     else:
-        assert all(vector.shape == (width,) and np.isfinite(vector).all() for vector in found.values())
+        for vector in found.values():
+            assert vector.shape == (width,)
+            assert np.isfinite(vector).all()

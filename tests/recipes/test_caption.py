@@ -169,7 +169,8 @@ def test_every_kind_of_part_trains_and_loads_without_its_source(runs, tmp_path, 
     assert tokenizer.decode(tokenizer.inner.encode("a red dog")) == "a red dog"
     moments = runs.moments()
     assert any(name.startswith("visual") for name in moments)
-    assert all(moment["exp_avg"].isfinite().all() for moment in moments.values())
+    for moment in moments.values():
+        assert moment["exp_avg"].isfinite().all()
 
 
 def test_word_vectors_start_the_embeddings(runs, tmp_path, logged):

@@ -206,7 +206,8 @@ def test_the_usual_options_choose_other_parts_to_train(runs, jobs, tmp_path, opt
     _, parts, _ = assembled(runs.options | jobs["regionclip"] | options | {"model": model}, CPU)
     names = [name for name, parameter in parts.built.model.named_parameters() if parameter.requires_grad]
     assert names
-    assert all(trained in name for name in names)
+    for name in names:
+        assert trained in name
 
 
 @pytest.mark.parametrize("recipe", ["clipself", "densevlm"])
@@ -343,7 +344,11 @@ def test_the_published_names_are_accepted(cli):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_examples_resolve_again_as_a_runs_own_file_does(recipe):
     config = resolve(merge_layers((recipe, read_options(shipped_config(f"recipes/{recipe}.yaml")))))
-    assert (config.recipe, config.lr, config.wd, config.warmup, config.warmup_ratio) == (recipe, 1e-5, 0.1, 1000, None)
+    assert config.recipe == recipe
+    assert config.lr == 1e-5
+    assert config.wd == 0.1
+    assert config.warmup == 1000
+    assert config.warmup_ratio is None
     assert resolve(merge_layers(("", config.model_dump()))) == config
 
 

@@ -91,13 +91,15 @@ def test_a_json_of_groups_trains_from_python_and_leaves_an_export_each_launch(ru
     used = runs.latest()["run"]
     assert [used["config"][key] for key in ("lr", "wd", "grad_clip_norm", "temperature")] == [1e-5, 0.01, 1, 0.07]
     assert used["data"]["samples"] == 20
-    assert all(name.startswith("visual") for name in runs.latest()["optimizer_state"])
+    for name in runs.latest()["optimizer_state"]:
+        assert name.startswith("visual")
     assert "no image named 301" in runs.lines(file="rejected.jsonl")[0]["reason"]
     assert any("1 group(s)" in line and "fewer than 2" in line for line in logged)
     step = runs.lines(file="damaged.jsonl")[0]["step"]
     rows = cli("samples", first.folder, "--step", step, "--json")
     assert [row["key"][0] for row in rows if row["replaces"]] == ["5"]
-    assert all(a["key"][0] == b["key"][0] for a, b in zip(rows[::2], rows[1::2], strict=True))
+    for a, b in zip(rows[::2], rows[1::2], strict=True):
+        assert a["key"][0] == b["key"][0]
 
     items = [int(item) for group in OUTFITS.values() if group["section"] == "val" for item in group["outfit"]]
     features, _ = embed(clipmill.load(first.folder), list(map(picture, items)), ["a"])

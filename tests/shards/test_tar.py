@@ -96,7 +96,8 @@ def test_written_keys_are_safe_to_extract_and_distinct(tmp_path):
     write_shard(tmp_path / "0.tar", [(key, {"txt": b"x"}) for key in keys])
     with tarfile.open(tmp_path / "0.tar") as archive:
         names = archive.getnames()
-    assert all(re.fullmatch(r"[a-zA-Z][\w-]*\.txt", name) for name in names)
+    for name in names:
+        assert re.fullmatch(r"[a-zA-Z][\w-]*\.txt", name)
     assert len(set(names)) == len(keys)
 
 

@@ -41,7 +41,8 @@ def test_a_cut_at_any_byte_is_an_error_and_gives_no_half_sample(tmp_path_factory
     found = []
     with pytest.raises(ClipmillError, match="is damaged"):
         found.extend(samples_of(str(path)))
-    assert all(members == dict.fromkeys(["jpg", "txt"], key.encode() * 300) for key, members in found)
+    for key, members in found:
+        assert members == dict.fromkeys(["jpg", "txt"], key.encode() * 300), key
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 1), (2, 1), (3, 1), (2, 2), (4, 2)])

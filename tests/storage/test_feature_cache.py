@@ -50,7 +50,8 @@ def test_damage_loses_entries_but_never_changes_one(place, noise, is_cut):
         table.write(expected)
         before = table.path.read_bytes()
         table.path.write_bytes(before[:place] + noise + (b"" if is_cut else before[place + len(noise) :]))
-        assert all(value == expected[key] for key, value in table.read(expected).items())
+        for key, value in table.read(expected).items():
+            assert value == expected[key], key
         table.write(expected)
         assert len(table.read(expected)) >= 10  # in a bucket full of noise, a new entry may displace another
 
