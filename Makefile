@@ -7,7 +7,7 @@ needs = $(if $(filter .venv/bin/python,$(RUN)),.venv/.has-$(1))
 # The tests start many processes, each of which would otherwise compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-cluster test-gpu gpu lint bench bench-reshard
+.PHONY: demo test test-slow test-cluster test-gpu gpu lint reference bench bench-reshard
 
 demo: $(call needs,clipmill)
 	$(RUN) -m clipmill demo $(ARGS)
@@ -35,6 +35,9 @@ lint: .venv/.has-dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+reference: $(call needs,clipmill)
+	$(RUN) -m tools.reference
 
 bench: $(call needs,bench) .bench/peer
 	PATH="$$PATH:$(CURDIR)/.minio/bin" $(RUN) -m tools.bench $(ARGS)

@@ -12,7 +12,7 @@ class ClipmillError(Exception):
 
 
 class InputError(ClipmillError):
-    """A flag, file or data set is wrong."""
+    """A flag, file or dataset is wrong."""
 
     exit_code = 2
 

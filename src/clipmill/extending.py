@@ -1,4 +1,4 @@
-"""The types that outside code needs to plug in a data set, a decoder, a tokenizer or a whole recipe."""
+"""The types that outside code needs to plug in a dataset, a decoder, a tokenizer or a whole recipe."""
 
 from clipmill.contracts import Augmenting, Batch, Objective, Outputs, Transform
 from clipmill.errors import DamagedSampleError

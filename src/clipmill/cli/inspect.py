@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 from clipmill.cli.arguments import add_reading_flags, add_workers, number_in, reading_config
-from clipmill.config.flags import add_flags
+from clipmill.config.flags import add_flag, add_flags
 from clipmill.errors import InputError
 from clipmill.options.common import CAPTION_TABLE_OPTIONS, DEFAULT_BATCH_SIZE, ReadOptions
 from clipmill.terminal import log, printable, track
@@ -34,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     purpose = "Draw the contact sheet as a model with this input size sees it (default: 224)"
     add("--image-size", type=number_in(1, 4096), default=224, metavar="N", help=purpose)
     add_workers(parser)
-    add_flags(parser, "global_batch_size", "group_key")  # for the estimate of false negatives
+    purpose = f"Estimate the false negatives in batches of this size (default: {DEFAULT_BATCH_SIZE})"
+    add_flag(parser, "global_batch_size", purpose)
+    add_flags(parser, "group_key")
     add_reading_flags(
         parser, "caption_per_line", "json_text_key_probs", "subset", "blur_field", "aug_cfg", "seed", "index_cache"
     )

@@ -2,6 +2,7 @@ import argparse
 import json
 
 from clipmill.cli.arguments import add_reading_flags, add_workers, number_in, reading_config
+from clipmill.config.flags import add_flag
 from clipmill.options.paths import absolute, absolute_sources
 from clipmill.storage.journal import REJECTED
 from clipmill.storage.urls import place_of
@@ -22,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="Replace any other shards in the output folder")
     add("--json", action="store_true", help="Print the counts as JSON")
     add_workers(parser)
-    add_reading_flags(parser, "seed", "subset")
+    add_flag(parser, "seed", "Random seed for shuffling the samples (default: 0)")
+    add_reading_flags(parser, "subset")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -3,7 +3,7 @@ import json
 import os
 
 from clipmill.cli.arguments import add_allow_import
-from clipmill.config.flags import add_flags, typed_options
+from clipmill.config.flags import add_flag, add_flags, typed_options
 from clipmill.storage.urls import place_of
 from clipmill.terminal import printable
 
@@ -18,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="The training step to list, counted from 1, as in metrics.jsonl",
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON line for each sample")
-    add_flags(parser, "train_data", "caption_table", "teacher_embeddings", "index_cache")
+    add_flag(parser, "train_data", "Where the run's training data is now, if it has moved")
+    add_flag(parser, "caption_table", "Where the run's caption table is now, if it has moved")
+    add_flag(parser, "teacher_embeddings", "Where the run's teacher embeddings are now, if they have moved")
+    add_flags(parser, "index_cache")
     add_allow_import(parser)
 
 

@@ -78,6 +78,8 @@ def _add_flag(section: _Section, name: str, field: FieldInfo, hidden: bool) -> N
         settings = {"nargs": "*", "action": "extend", "metavar": "KEY=VALUE"}
     elif get_origin(kind) in (tuple, list):
         settings = {"nargs": "+", "action": "extend", "metavar": _metavar(bare_type(get_args(kind)[0]))}
+        if isinstance(field.default, tuple) and field.default:
+            description += f" (default: {' '.join(map(str, field.default))})"
     else:
         settings = {"metavar": "R" if name in ("recipe", "recipe_like") else _metavar(kind)}
         if not field.is_required() and field.default not in (None, ""):

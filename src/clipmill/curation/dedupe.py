@@ -38,10 +38,10 @@ class DedupeResult:
     """How many samples were kept, and how many were dropped for each reason."""
 
     samples: int  # in the subset that was written
-    exact_duplicates: int  # the same bytes as a picture that is kept
+    exact_duplicates: int  # the same bytes as an image that is kept
     near_duplicates: int
     leaks: int
-    missed_fraction: float  # of the kept pictures, an estimate of those whose duplicate or leak the clusters hid
+    missed_fraction: float  # of the kept images, an estimate of those whose duplicate or leak the clusters hid
 
 
 def dedupe(
@@ -52,9 +52,9 @@ def dedupe(
     against: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     **options: object,
 ) -> DedupeResult:
-    """Write a subset of `store` with one of each group of pictures whose cosine is at least `threshold`.
+    """Write a subset of `store` with one of each group of images whose cosine is at least `threshold`.
 
-    Pictures that are as near to one in a store of `against` are dropped. The other arguments are the flags of
+    Images that are as near to one in a store of `against` are dropped. The other arguments are the flags of
     `clipmill dedupe`.
     """
     show_logs()

@@ -16,10 +16,10 @@ class Hit:
     """A sample that `search` found."""
 
     key: str
-    score: float  # the cosine of its picture with the query
+    score: float  # the cosine of its image with the query
     uid: str
     caption: str | None
-    source_path: str | None  # of its picture, as its table or folder gave it
+    source_path: str | None  # of its image, as its table or folder gave it
 
 
 def nearest_pictures(metadata: Metadata, query: Matrix, count: int, threads: int) -> list[Hit]:

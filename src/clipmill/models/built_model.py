@@ -48,7 +48,7 @@ class BuiltModel(ABC):
     @property
     @abstractmethod
     def transform(self) -> Callable[[Image.Image], Tensor]:
-        """The library's own evaluation transform, applied to the picture that a person sees."""
+        """The library's own evaluation transform, applied to the image that a person sees."""
 
     @property
     def pixels(self) -> Callable[[Image.Image], Tensor]:

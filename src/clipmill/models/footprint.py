@@ -41,7 +41,7 @@ class Footprint(NamedTuple):
     trainable: int
     largest_trainable: int
     embedding_width: int
-    input_values: int  # in one picture
+    input_values: int  # in one image
     towers: tuple[Activations, ...]  # the image tower first; or one entry for a model with a decoder
     teacher: "Footprint | None" = None  # a frozen model that runs beside it
     is_separable: bool = False  # if so, only one micro-batch at a time has a graph in the image tower

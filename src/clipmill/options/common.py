@@ -430,8 +430,8 @@ class ExecutionOptions(Options):
 
     batch_size: PositiveCount | None = option(
         None,
-        "Batch size of one forward pass on each rank (default: 64). With --global-batch-size, it is only an upper "
-        "limit (default: what fits in memory)",
+        "Batch size of one forward pass on each rank (default: 64). When training with --global-batch-size, it is "
+        "only an upper limit, and the default is what fits in memory",
     )
     accum_freq: PositiveCount = option(
         1, "Number of gradient accumulation steps. With --global-batch-size, it is the minimum number"

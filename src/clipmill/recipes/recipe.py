@@ -141,9 +141,9 @@ class Recipe(Generic[Config]):
     describe_sample: Callable[[Config, Record, int], Json]
     best_metric: str | None = None  # the default of --best-metric, in runs whose evaluations give it
     illustrate: Callable[[Trained[Config]], Gallery | None] | None = (
-        None  # pictures for the report; called without gradients
+        None  # images for the report; called without gradients
     )
-    illustrates_evaluations: bool = False  # the pictures also go to TensorBoard and wandb, after each evaluation
+    illustrates_evaluations: bool = False  # the images also go to TensorBoard and wandb, after each evaluation
     own_model: OwnModel[Config] | None = None
     syncs_batch_norm: bool = False  # the default of --use-bn-sync
     options: type[Options] | None = None  # its own flags, which the functions above find in their config

@@ -39,7 +39,7 @@ def search(
     cache_dir: PathName | None = None,
     allow_import: Sequence[str] = (),
 ) -> list[Hit]:
-    """The `k` pictures of a store that are nearest to a text or to a picture, best first.
+    """The `k` images of a store that are nearest to a text or to an image, best first.
 
     The query is embedded by the model that made the store. `model` and `pretrained` say where that is, if it has moved.
     """

@@ -30,7 +30,7 @@ Grid = tuple[int, int]
 
 
 class DenseTower(nn.Module, ABC):
-    """Call it on normalized pictures, batch x RGB x height x width, whose sides are multiples of `stride`.
+    """Call it on normalized images, batch x RGB x height x width, whose sides are multiples of `stride`.
 
     It gives batch x embedding width x rows x columns: a unit vector for each cell, to be compared with text
     embeddings. It shares the model's parameters, and gradients reach them.
@@ -56,9 +56,9 @@ class DenseTower(nn.Module, ABC):
         return max(1, (2 * side + self.stride) // (2 * self.stride)) * self.stride
 
     def canvas(self, image: Image.Image, side: int) -> tuple[Tensor, float]:
-        """A picture as training shows it: in the top left of a black square, of whole cells nearest to `side`.
+        """An image as training shows it: in the top left of a black square, of whole cells nearest to `side`.
 
-        Also returns the factor from the picture's pixels to the square's.
+        Also returns the factor from the image's pixels to the square's.
         """
         image, side = visible_rgb(image), self.whole_cells(side)
         height, width = fitted_size((image.height, image.width), (side, side))
@@ -68,14 +68,14 @@ class DenseTower(nn.Module, ABC):
         return normalize(to_tensor(square), settings["mean"], settings["std"]), side / max(image.size)
 
     def pool_boxes(self, cells: Tensor, boxes: Sequence[Tensor]) -> Tensor:
-        """A unit vector for each box, given for each picture as rows of left, top, right, bottom in input pixels."""
+        """A unit vector for each box, given for each image as rows of left, top, right, bottom in input pixels."""
         _require_one_each(cells, boxes, "boxes")
         pictures = torch.cat([torch.full((len(own),), number) for number, own in enumerate(boxes)])
         sides = cells.new_tensor([cells.shape[3], cells.shape[2]] * 2) * self.stride
         return pool_boxes(cells, pictures.to(cells.device), torch.cat(list(boxes)).to(cells.device) / sides)
 
     def pool_masks(self, cells: Tensor, masks: Sequence[Tensor]) -> Tensor:
-        """A unit vector for each mask, given for each picture as masks x height x width, at its size or the input's.
+        """A unit vector for each mask, given for each image as masks x height x width, at its size or the input's.
 
         A mask that is too small to select a cell gives zeros.
         """

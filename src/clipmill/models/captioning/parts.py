@@ -40,7 +40,7 @@ class Decoder(nn.Module, ABC):
         """
 
     def read(self, image: Tensor) -> State:
-        """What every step needs of the picture, computed once."""
+        """What every step needs of the image, computed once."""
         return {"image": image}
 
     def step(self, tokens: Tensor, picture: State, cache: State) -> tuple[Tensor, State]:
