@@ -10,13 +10,16 @@ VISION = TOWER | {"image_size": 16, "patch_size": 4}
 
 
 def tiny_transformers_model(folder, kind):
-    """`clip` or `siglip`."""
+    """`siglip`, or `clip` and the other types with its layout."""
     size = word_tokenizer(folder)
     text = TOWER | {"vocab_size": size, "max_position_embeddings": 12}
     text |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": size - 1}
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, model_max_length=12)
-    if kind == "clip":
-        config = transformers.CLIPConfig(text_config=text, vision_config=VISION, projection_dim=8)
+    if kind in ("altclip", "chinese_clip"):
+        text |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "max_position_embeddings": 13}
+        text |= {"project_dim": 12, "initializer_range": 0.5}
+    if kind != "siglip":
+        config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=VISION, projection_dim=8)
         images = transformers.CLIPImageProcessor(size={"shortest_edge": 18}, crop_size=16)
     else:
         config = transformers.SiglipConfig(text_config=text, vision_config=VISION)
@@ -24,9 +27,7 @@ def tiny_transformers_model(folder, kind):
         tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids"]
     torch.manual_seed(0)
     transformers.AutoModel.from_config(config).save_pretrained(folder)
-    (transformers.CLIPProcessor if kind == "clip" else transformers.SiglipProcessor)(images, tokenizer).save_pretrained(
-        folder
-    )
+    transformers.PROCESSOR_MAPPING[type(config)](images, tokenizer).save_pretrained(folder)
     return f"hf:{folder}"
 
 

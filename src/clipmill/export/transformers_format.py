@@ -17,6 +17,7 @@ from clipmill.export.export_format import ExportFormat
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.from_transformers import DUAL, BuiltFromTransformers, transformers_errors, whole_config
 from clipmill.models.image_processors import FILTERS, ImageProcessor
+from clipmill.models.tokenizer_fit import pools_at_end_token
 from clipmill.terminal import log
 from clipmill.towers.tower import LibraryModule, TextTokenizer
 
@@ -73,8 +74,7 @@ def write(built: BuiltModel, folder: Path) -> None:
         model = transformers.AutoModel.from_config(config, dtype=torch.float32)
         model.load_state_dict(weights)
         model.save_pretrained(folder)
-        kinds = {"clip": "CLIPProcessor", "siglip": "SiglipProcessor", DUAL: "VisionTextDualEncoderProcessor"}
-        getattr(transformers, kinds[config.model_type])(image_processor, tokenizer).save_pretrained(folder)
+        transformers.PROCESSOR_MAPPING[type(config)](image_processor, tokenizer).save_pretrained(folder)
         image_processor.save_pretrained(folder)  # where earlier releases look for it
 
 
@@ -88,7 +88,7 @@ def embed(folder: Path, images: list[Image.Image], texts: list[str]) -> tuple[Te
 
 def _own_config(built: BuiltFromTransformers) -> "PretrainedConfig":
     config, model = whole_config(built.architecture), built.model
-    if config.text_config.model_type == "clip_text_model":
+    if pools_at_end_token(model.text_model):
         config.text_config.eos_token_id = model.text_model.config.eos_token_id  # it may have been corrected
     if config.model_type == DUAL:
         inputs = torch.zeros(1, 3, *built.preprocess["size"]), built.tokenizer(["a"])

@@ -1,4 +1,4 @@
-"""Models in transformers' format: `hf:` CLIP, SigLIP and dual encoders, and two encoders that are newly joined.
+"""Models in transformers' format: `hf:` CLIP-like models, SigLIP and dual encoders, and two newly joined encoders.
 
 The architecture is the model's `config.json`, with the forced options applied and our additions under `clipmill`.
 """
@@ -25,6 +25,7 @@ from clipmill.errors import InputError, first_line, listing, missing_transformer
 from clipmill.images.aspect import within_aspect
 from clipmill.images.decode import visible_rgb
 from clipmill.models.built_model import BuiltModel, Skeleton, as_json
+from clipmill.models.clip_like import require_clip_layout, require_same_embeddings
 from clipmill.models.image_processors import ImageProcessor, apply_image_options, preprocess_of
 from clipmill.models.resize import Change, judge_text_change, position_tables, resize_weights
 from clipmill.models.tokenizer_fit import fit_transformers_pooling, with_trained_case
@@ -82,11 +83,14 @@ def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None
             for part, place in (("vision_config", vision), ("text_config", text))
         }
         architecture: Json = {"model_type": DUAL, "projection_dim": options.projection_dim or 512, **towers}
-    elif (architecture := _config_of(vision, cache_dir)).get("model_type") not in _KINDS:
+    elif not {"vision_config", "text_config"} <= (architecture := _config_of(vision, cache_dir)).keys():
         raise InputError(
             f"{options.model} is a {architecture.get('model_type')} model, not CLIP, SigLIP or a dual encoder. "
             "To join two encoders, give --vision-model and --text-model."
         )
+    if architecture["model_type"] not in _KINDS:
+        with transformers_errors(options.model):
+            require_clip_layout(whole_config(architecture), options.model)
     architecture = _at_forced_sizes(architecture, options)
     if siglip and architecture["model_type"] != "siglip":
         architecture["clipmill"]["logit_bias"] = True
@@ -129,7 +133,11 @@ def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resu
             before = min(before, _positions_of(published["text_config"]))
         judge_text_change(model, before, _context_length(model, architecture, tokenizer), change)
     weights = options.pretrained or (options.model if any(stored) else None)
-    return _complete(model, tokenizer, processor, architecture, weights)
+    built = _complete(model, tokenizer, processor, architecture, weights)
+    if architecture["model_type"] not in _KINDS:
+        with transformers_errors(options.model):
+            require_same_embeddings(whole_config(architecture), model, built.tokenizer, built.preprocess["size"])
+    return built
 
 
 def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) -> Skeleton:
@@ -356,7 +364,8 @@ def _at_saved_sizes(config: "PretrainedConfig", place: str, cache_dir: str | Non
 
 def _context_length(model: TransformersModel, architecture: Json, tokenizer: "PreTrainedTokenizerBase") -> int:
     most = getattr(model.text_model.config, "max_position_embeddings", 1 << 20)
-    positions = getattr(getattr(model.text_model, "embeddings", None), "position_embeddings", None)
+    parts = model.text_model.named_modules()
+    positions = next((part for name, part in parts if name.endswith("embeddings.position_embeddings")), None)
     if (padding := getattr(positions, "padding_idx", None)) is not None:  # RoBERTa counts on from there
         most -= padding + 1
     usual = _USUAL_CONTEXT if architecture["model_type"] == DUAL else most
@@ -376,7 +385,7 @@ def _complete(
     processor: ImageProcessor,
     architecture: Json,
     weights: str | None,
-) -> BuiltModel:
+) -> BuiltFromTransformers:
     tokenizer = with_trained_case(tokenizer, model.text_model)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -390,6 +399,7 @@ def _complete(
     # CLIP's tower is causal, and SigLIP's was trained to attend to its padding.
     if not model.text_model.config.model_type.startswith(("clip", "siglip")):
         model.mask_token = tokenizer.pad_token_id
+    model.pools_first_token = architecture["model_type"] != DUAL
     words = TransformersTokenizer(tokenizer, tokenizer.model_max_length)
     return BuiltFromTransformers(model, words, architecture, weights, processor, misfit=misfit)
 

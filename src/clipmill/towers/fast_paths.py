@@ -21,7 +21,10 @@ FAST_PATHS: dict[Side, dict[str, FastPath]] = {
         "open_clip.VisionTransformer": FastVisionTransformer,
         "timm.VisionTransformer": FastTimmTransformer,
         "timm.Eva": FastTimmTransformer,
+        "transformers.AltCLIPVisionModel": FastClipVision,
+        "transformers.ChineseCLIPVisionModel": FastClipVision,
         "transformers.CLIPVisionModel": FastClipVision,
+        "transformers.MetaClip2VisionModel": FastClipVision,
         "transformers.SiglipVisionModel": FastSiglipVision,
     },
     "text": {

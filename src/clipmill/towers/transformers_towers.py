@@ -32,6 +32,7 @@ class TransformersModel(ClipModel):
         self.logit_scale, self.logit_bias = logit_scale, logit_bias
         self.embed_dim = projections[0].out_features if projections else width_of(self.vision_model)
         self.mask_token: int | None = None  # padding that the text encoder must not attend to
+        self.pools_first_token = False  # in place of the mean, if the text encoder has no pooled vector
 
     @property
     def visual(self) -> nn.Module:  # type: ignore[override]
@@ -46,7 +47,7 @@ class TransformersModel(ClipModel):
 
     def pool_text(self, tokens: Tensor) -> Tensor:
         mask = None if self.mask_token is None else attention_mask(tokens, self.mask_token)
-        return _pooled(self.text_model(input_ids=tokens, attention_mask=mask), mask)
+        return _pooled(self.text_model(input_ids=tokens, attention_mask=mask), mask, self.pools_first_token)
 
     def encode_image(self, images: Tensor, normalize: bool = False) -> Tensor:
         features = self.visual_projection(self.pool_image(images))
@@ -84,8 +85,8 @@ def recompute_activations(tower: "PreTrainedModel") -> None:
 
 def attention_mask(tokens: Tensor, padding: int) -> Tensor:
     """Up to the last token that is not padding, and at least the first."""
-    mask = (tokens != padding).flip(1).cummax(1).values.flip(1)
-    return F.pad(mask[:, 1:], (1, 0), value=True).long()
+    mask = (tokens != padding).long().flip(1).cumsum(1).flip(1) > 0  # ONNX has no `cummax`
+    return F.pad(mask[:, 1:].long(), (1, 0), value=1)
 
 
 @torch.no_grad()
@@ -97,11 +98,13 @@ def width_of(tower: "PreTrainedModel") -> int:
         return _pooled(tower(pixel_values=torch.zeros(1, 3, 224, 224)), None).shape[1]
 
 
-def _pooled(outputs: "ModelOutput", mask: Tensor | None) -> Tensor:
-    """The encoder's own pooling, or if it has none the mean of its tokens."""
+def _pooled(outputs: "ModelOutput", mask: Tensor | None, first_token: bool = False) -> Tensor:
+    """The encoder's own pooling, or if it has none the mean of its tokens, or the first."""
     if getattr(outputs, "pooler_output", None) is not None:
         return outputs.pooler_output.flatten(1)
     states = outputs.last_hidden_state
+    if first_token:
+        return states[:, 0]
     if states.ndim == 4:
         return states.mean((2, 3))
     return states.mean(1) if mask is None else (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
