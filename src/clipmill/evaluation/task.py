@@ -10,9 +10,12 @@ from torch import nn
 from clipmill.contracts import Evaluator
 from clipmill.distributed import World
 from clipmill.evaluation.encoder import Encoder
+from clipmill.evaluation.matryoshka import scores_at_each_width
 from clipmill.evaluation.metrics import Scores
 from clipmill.models.built_model import BuiltModel
 from clipmill.options.common import CommonOptions
+from clipmill.options.matryoshka import matryoshka_dims_of
+from clipmill.report.scores import at_width
 from clipmill.sources.captioned_images import CaptionedImages
 from clipmill.sources.records import Head, Source, Team
 from clipmill.towers.tower import ClipModel
@@ -45,7 +48,7 @@ class Task(ABC):
     def score(self, encoder: Encoder) -> Scores:
         """On all ranks together, under DataComp's names."""
         with encoder.evaluating():
-            return self._score(encoder)
+            return scores_at_each_width(self._score, encoder)
 
     @abstractmethod
     def _score(self, encoder: Encoder) -> Scores: ...
@@ -94,7 +97,14 @@ class RunEvaluation:
 
     @property
     def metric_names(self) -> list[str]:
-        return list(self.names.values())
+        return list(self._logged.values())
+
+    @property
+    def _logged(self) -> dict[str, str]:
+        """`names`, and the headline at each of `--matryoshka-dims`."""
+        headline = list(self.names.items())[:1]
+        widths = matryoshka_dims_of(self.config)
+        return self.names | {at_width(key, each): at_width(name, each) for key, name in headline for each in widths}
 
     def describe(self) -> str:
         return self.task.describe()
@@ -111,6 +121,6 @@ class RunEvaluation:
                 self.config.fast_towers,
             )
             scores = self.task.score(encoder)
-            return {name: score for key, name in self.names.items() if (score := scores[key]) is not None}
+            return {name: score for key, name in self._logged.items() if (score := scores[key]) is not None}
 
         return evaluate

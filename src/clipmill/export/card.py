@@ -12,6 +12,10 @@ from clipmill.export.export_format import ExportFormat
 from clipmill.options.base import RawOptions
 
 _ALWAYS_SHOWN = ("recipe", "model", "global_batch_size", "lr", "wd", "warmup", "lr_scheduler", "precision", "seed")
+_MATRYOSHKA = (
+    "The model was also trained on the leading {dims} dimensions of its embeddings. For a smaller index, keep that "
+    "many (`embeddings[:, :D]`) and normalize them again. A score whose name ends in `_dimD` is for D dimensions."
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ def model_card(provenance: Provenance, export_format: ExportFormat) -> str:
     }
     title = re.sub(r"[^\w .,+-]+", " ", os.path.basename(provenance.name)).strip() or "Model"
     parts = [f"---\n{_yaml(front)}---", f"# {title}", "Exported by clipmill.", f"```python\n{export_format.usage}\n```"]
+    if dims := provenance.options.get("matryoshka_dims"):
+        parts += ["## Matryoshka embeddings", _MATRYOSHKA.format(dims=", ".join(map(str, dims)))]
     if provenance.scores:
         parts += ["## Scores", provenance.about_scores, _fenced(provenance.scores)]
     if settings:

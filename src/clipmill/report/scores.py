@@ -7,6 +7,11 @@ PREFIX = "eval/"
 AVERAGED = "ema_"  # before the name of a metric of the averaged weights
 
 
+def at_width(name: str, width: int) -> str:
+    """The name of a metric of the embeddings' leading dimensions."""
+    return f"{name}_dim{width}"
+
+
 def is_loss(name: str) -> bool:
     return "loss" in name
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from clipmill.contracts import Batch, Objective, Outputs, Transform
 from clipmill.data.pair_transform import Pair, PairTransform
 from clipmill.losses.distillation import Embedded, distillation_loss
+from clipmill.losses.matryoshka import matryoshka_loss
 from clipmill.recipes.contrastive.options import ContrastiveOptions
 from clipmill.recipes.recipe import Method
 from clipmill.recipes.shared.adapt import pair_transform
@@ -25,10 +26,11 @@ class Distillation(Objective):
 
     one_row_per_sample = True
 
-    def __init__(self, student: Objective, weights: Sequence[float]) -> None:
+    def __init__(self, student: Objective, config: ContrastiveOptions) -> None:
         super().__init__()
         self.student = student
-        self.contrastive_weight, self.distillation_weight = weights
+        self.contrastive_weight, self.distillation_weight = config.distill_loss_weights
+        self._matryoshka_dims = config.matryoshka_dims
 
     @abstractmethod
     def teachers_in(self, features: dict[str, Tensor]) -> list[Embedded]: ...
@@ -42,8 +44,12 @@ class Distillation(Objective):
 
     def joint_loss(self, features: dict[str, Tensor], rows: range) -> Tensor:
         contrastive = self.student.joint_loss(features, rows) if self.contrastive_weight else 0
-        student = Embedded(features["images"], features["texts"], features["scale"][0])
-        distillation = distillation_loss(student, self.teachers_in(features), rows)
+        teachers = self.teachers_in(features)
+
+        def loss(images: Tensor, texts: Tensor) -> Tensor:
+            return distillation_loss(Embedded(images, texts, features["scale"][0]), teachers, rows)
+
+        distillation = matryoshka_loss(loss, features["images"], features["texts"], self._matryoshka_dims)
         return self.contrastive_weight * contrastive + self.distillation_weight * distillation
 
     def sharding_units(self) -> Sequence[nn.Module]:
@@ -57,8 +63,8 @@ class Distillation(Objective):
 
 
 class LiveDistillation(Distillation):
-    def __init__(self, student: Objective, weights: Sequence[float], teacher: Towers, scale: float) -> None:
-        super().__init__(student, weights)
+    def __init__(self, student: Objective, config: ContrastiveOptions, teacher: Towers, scale: float) -> None:
+        super().__init__(student, config)
         self._teacher = (teacher.eval().requires_grad_(False),)  # in a tuple, out of sight of DDP and FSDP
         self._scale = scale
 
@@ -99,7 +105,7 @@ def with_live_teacher(method: Method, config: ContrastiveOptions) -> Method:
     built = build_teacher(config, config.cache_dir)
     teacher = Towers(built.model, built.preprocess, built.tokenizer, fast=config.fast_towers)
     [scale] = config.distill_logit_scale or [built.model.logit_scale.detach().exp().item()]
-    objective = LiveDistillation(method.objective, config.distill_loss_weights, teacher, scale)
+    objective = LiveDistillation(method.objective, config, teacher, scale)
     transform = WithTeacher(method.transform, pair_transform(config, built, teacher))
     return distilled(method, objective, transform, {"teacher": f"{config.distill_model}, logit scale {scale:.4g}"})
 

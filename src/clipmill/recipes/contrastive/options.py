@@ -7,6 +7,7 @@ from clipmill.errors import InputError
 from clipmill.options.base import Defaults, NoEffect, Options, option, refuse_changed, require_together
 from clipmill.options.common import CommonOptions
 from clipmill.options.groups import GroupOptions
+from clipmill.options.matryoshka import MatryoshkaOptions
 from clipmill.options.paths import absolute
 from clipmill.options.values import ONE_OR_MORE, Amount, FilePaths, PositiveAmounts
 from clipmill.recipes.shared.options import TeacherOptions, TokenLossOptions
@@ -36,7 +37,9 @@ class DistillationOptions(Options):
     )
 
 
-class ContrastiveOptions(GroupOptions, CocaOptions, DistillationOptions, TeacherOptions, CommonOptions):
+class ContrastiveOptions(
+    GroupOptions, MatryoshkaOptions, CocaOptions, DistillationOptions, TeacherOptions, CommonOptions
+):
     """image-text pairs, with the CLIP or SigLIP loss; also distillation and CoCa"""
 
     @classmethod

@@ -1,20 +1,24 @@
 """Image-text contrastive training, with CLIP's loss or SigLIP's."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from torch import Tensor, nn
 
 from clipmill.contracts import Batch, FeaturePart, Json, Objective, Outputs
 from clipmill.data.pair_transform import describe_pair
 from clipmill.data.training_data import TrainingData, open_training_data
+from clipmill.errors import InputError
 from clipmill.evaluation.task_factory import hold_out_pairs, open_tasks
 from clipmill.losses.clip import clip_loss
+from clipmill.losses.matryoshka import matryoshka_loss
 from clipmill.losses.siglip import siglip_loss
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import is_generative, read_architecture
 from clipmill.models.footprint import Footprint
 from clipmill.options.base import refuse_changed
+from clipmill.options.matryoshka import require_within
 from clipmill.recipes.contrastive.best_matches import best_matches
 from clipmill.recipes.contrastive.coca import check_coca_options, with_caption_loss
 from clipmill.recipes.contrastive.distillation import with_live_teacher
@@ -37,10 +41,11 @@ from clipmill.towers.dual_encoder import Towers
 class Contrastive(Objective):
     one_row_per_sample = True
 
-    def __init__(self, towers: Towers, *, siglip: bool) -> None:
+    def __init__(self, towers: Towers, *, siglip: bool, matryoshka_dims: Sequence[int] = ()) -> None:
         super().__init__()
         self.towers = towers
         self.siglip = self.is_separable = siglip
+        self.matryoshka_dims = matryoshka_dims
 
     def forward(self, batch: Batch, part: FeaturePart | None = None) -> Outputs:
         features = {} if part == "columns" else {"images": self.towers.features_of("image", batch)}
@@ -59,10 +64,13 @@ class Contrastive(Objective):
         return self.towers.model.logit_bias
 
     def joint_loss(self, features: dict[str, Tensor], rows: range) -> Tensor:
-        images, texts, scale = features["images"], features["texts"], features["scale"][0]
-        if self.siglip:
-            return siglip_loss(images, texts, scale, features["bias"][0], rows, groups=features.get("groups"))
-        return clip_loss(images, texts, scale, rows, groups=features.get("groups"))
+        def loss(images: Tensor, texts: Tensor) -> Tensor:
+            scale, groups = features["scale"][0], features.get("groups")
+            if self.siglip:
+                return siglip_loss(images, texts, scale, features["bias"][0], rows, groups=groups)
+            return clip_loss(images, texts, scale, rows, groups=groups)
+
+        return matryoshka_loss(loss, features["images"], features["texts"], self.matryoshka_dims)
 
     def sharding_units(self) -> list[nn.Module]:
         return self.towers.blocks()
@@ -104,12 +112,21 @@ def _build(config: ContrastiveOptions, built: BuiltModel) -> Method:
         method = with_live_teacher(method, config)
     if config.teacher_embeddings:
         method = with_stored_teachers(method, config)
-    return with_groups(method, config)
+    return with_groups(_with_widths_in_summary(method, config, built.model.embed_dim), config)
+
+
+def _with_widths_in_summary(method: Method, config: ContrastiveOptions, width: int) -> Method:
+    require_within(config.matryoshka_dims, width)
+    shorter = ", ".join(str(each) for each in config.matryoshka_dims if each < width)
+    if config.matryoshka_dims and not shorter:
+        raise InputError(f"--matryoshka-dims {width} is this model's full width. Add smaller widths, or remove it.")
+    line = {"matryoshka": f"the mean loss over the leading {shorter} and all {width} dimensions"} if shorter else {}
+    return replace(method, summary=method.summary | line)
 
 
 def _method(config: ContrastiveOptions, built: BuiltModel) -> Method:
     adapted = adapt(built, config)
-    objective = Contrastive(adapted.towers, siglip=bool(config.siglip))
+    objective = Contrastive(adapted.towers, siglip=bool(config.siglip), matryoshka_dims=config.matryoshka_dims)
     transform = pair_transform(config, built, adapted.towers)
     chance_loss = _siglip_chance_loss if config.siglip else math.log
     frozen = adapted.towers.frozen_parts

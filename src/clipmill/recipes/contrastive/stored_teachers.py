@@ -31,8 +31,8 @@ _SAMPLES_TO_JUDGE_BY = 32
 
 
 class StoredDistillation(Distillation):
-    def __init__(self, student: Objective, weights: Sequence[float], scales: Sequence[float]) -> None:
-        super().__init__(student, weights)
+    def __init__(self, student: Objective, config: ContrastiveOptions, scales: Sequence[float]) -> None:
+        super().__init__(student, config)
         self._scales = scales
 
     def teachers_in(self, features: dict[str, Tensor]) -> list[Embedded]:
@@ -68,7 +68,7 @@ def with_stored_teachers(method: Method, config: ContrastiveOptions) -> Method:
         f"{config.views} of {each.count} view(s) in {each.store.folder}"
         for number, (each, scale) in enumerate(zip(stores, scales, strict=True), start=1)
     }
-    objective = StoredDistillation(method.objective, config.distill_loss_weights, scales)
+    objective = StoredDistillation(method.objective, config, scales)
     transform = WithStoredTeachers(method.transform, _readers(stores, config), resolved(config.views))
     return distilled(method, objective, transform, summary)
 
