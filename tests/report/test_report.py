@@ -81,7 +81,7 @@ def test_every_launch_leaves_a_report_of_the_run_so_far(runs, classes):
     assert runs.start(before=partial(sabotage.die_in_step, 6), **options).wait() == [-signal.SIGKILL]
     runs.train(**options)
     page = report_of(runs)
-    assert [(row[2], row[5]) for row in page.rows("Launches")] == [
+    assert [(row[2], row[5]) for row in page.rows("Starts and restarts")] == [
         ("0 to 3", "stopped: --stop-after-step"),
         ("from 3", "killed"),
         ("4 to 8", "finished"),
@@ -144,7 +144,7 @@ def test_a_failed_launch_leaves_a_report_in_its_bucket(runs, bucket, tmp_path, c
     with pytest.raises(InputError, match="damaged"):
         runs.train(train_data=str(shards), output_dir=bucket.url, max_damaged_fraction=0)
     runs.download(bucket)
-    assert re.match("failed: .* samples are damaged", report_of(runs).rows("Launches")[0][5])
+    assert re.match("failed: .* samples are damaged", report_of(runs).rows("Starts and restarts")[0][5])
     cli("report", f"{bucket.url}/run", "-o", tmp_path / "again.html")
     assert Page(tmp_path / "again.html").text == report_of(runs).text
 
@@ -167,7 +167,10 @@ def test_stored_runs_are_compared_without_torch(tmp_path):
     page = Page(tmp_path / "both.html")
     assert [title.text for title in page.chart("Loss").iterfind(".//polyline/title")] == ["older/run", "newer/run"]
     assert page.rows("Options that differ") == [["--wd", "0.2", "0.5"]]
-    assert [(row[0], row[2]) for row in page.rows("Launches")] == [("newer/run", "0 to 2"), ("newer/run", "2 to 3")]
+    assert [(row[0], row[2]) for row in page.rows("Starts and restarts")] == [
+        ("newer/run", "0 to 2"),
+        ("newer/run", "2 to 3"),
+    ]
     assert len(page.root.findall(".//img")) == 2
 
 
