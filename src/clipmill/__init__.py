@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from clipmill.curation.ranking import Hit
     from clipmill.data.sweep import StoreResult
     from clipmill.errors import ClipmillError, InputError
+    from clipmill.run.doctor.checkup import doctor
+    from clipmill.run.doctor.results import Check, DoctorResult
     from clipmill.run.embed import embed
     from clipmill.run.load import LoadedModel, load
     from clipmill.run.search import search
@@ -22,9 +24,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Check",
     "ClipmillError",
     "DedupeResult",
     "DenseTower",
+    "DoctorResult",
     "Hit",
     "InputError",
     "LoadedModel",
@@ -33,6 +37,7 @@ __all__ = [
     "TrainConfig",
     "available_scales",
     "dedupe",
+    "doctor",
     "embed",
     "get_scale_config",
     "load",
@@ -41,9 +46,11 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Check": "run.doctor.results",
     "ClipmillError": "errors",
     "DedupeResult": "curation.dedupe",
     "DenseTower": "towers.dense",
+    "DoctorResult": "run.doctor.results",
     "Hit": "curation.ranking",
     "InputError": "errors",
     "LoadedModel": "run.load",
@@ -52,6 +59,7 @@ _HOMES = {
     "TrainConfig": "config.train_config",
     "available_scales": "config.scales",
     "dedupe": "curation.dedupe",
+    "doctor": "run.doctor.checkup",
     "embed": "run.embed",
     "filter": "curation.filters",  # not in `__all__`, where a star import would hide the built-in function
     "get_scale_config": "config.scales",

@@ -154,7 +154,7 @@ def join_world(
     `timeout` limits the wait for a rank that has not come, is silent, or is stuck in a `World.timed` stage.
     """
     place = rank_from_env()
-    device = _choose_device(device_name, place.local_rank if place and not own_gpu_only else 0)
+    device = choose_device(device_name, place.local_rank if place and not own_gpu_only else 0)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     elif backend == "nccl":
@@ -199,7 +199,7 @@ def _padded(rows: Tensor, count: int) -> Tensor:
     return torch.cat([rows, rows.new_zeros(count - len(rows), *rows.shape[1:])])
 
 
-def _choose_device(name: str, local_rank: int) -> torch.device:
+def choose_device(name: str, local_rank: int) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, number = name.partition(":")

@@ -32,6 +32,7 @@ COMMANDS = {
     "search": "search stored embeddings for the images that match a text or an image",
     "inspect": "check data, and show what training will see",
     "index": "index tar shards before training",
+    "doctor": "check that this machine or allocation is fit for a training job",
     "submit": "submit training or another long command to SLURM",
     "supervise": "in a SLURM script, run a command and requeue the job when it should continue",
 }
@@ -85,7 +86,7 @@ def parse_command(command: str, words: list[str]) -> argparse.Namespace:
     end = words.index("--") if "--" in words else len(words)
     own = [re.sub(r"^--\w[\w-]*(?==|$)", lambda flag: flag.group().replace("_", "-"), word) for word in words[:end]]
     asks_for_help = not _HELP_FLAGS.isdisjoint(own)
-    if command in ("train", "demo") and (asks_for_help or _unknown_flags(own, parser)):
+    if command in ("train", "demo", "doctor") and (asks_for_help or _unknown_flags(own, parser)):
         module_of("train").add_flags_of_recipe(parser, [word for word in own if word not in _HELP_FLAGS], asks_for_help)
     if unknown := _unknown_flags(own, parser):
         _refuse_flag(unknown[0], parser, command)
@@ -118,7 +119,7 @@ def _unknown_flags(words: list[str], parser: argparse.ArgumentParser) -> list[st
 def _refuse_flag(flag: str, parser: argparse.ArgumentParser, command: str) -> NoReturn:
     from clipmill.options.open_clip_compat import refuse_if_missing
 
-    if command == "train":
+    if command in ("train", "doctor"):
         refuse_if_missing(flag[2:].replace("-", "_"))
     hint = did_you_mean(flag, parser._option_string_actions)
     if " -- " in (parser.usage or ""):

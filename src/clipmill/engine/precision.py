@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from clipmill.options.common import PrecisionName
+from clipmill.towers.tf32 import using_tf32
 
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 # As torch names them, on x86 and on ARM. Any one will do.
 _CPU_INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
@@ -39,15 +41,18 @@ def cuda_kernels(device: torch.device, *, deterministic: bool) -> Iterator[None]
     if device.type != "cuda":
         yield
         return
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
-    was_deterministic = torch.are_deterministic_algorithms_enabled()
-    matmul.allow_tf32 = cudnn.allow_tf32 = cudnn.benchmark = not deterministic
+    cudnn, had_workspace = torch.backends.cudnn, _WORKSPACE in os.environ
+    was_tuning, was_deterministic = cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    cudnn.benchmark = not deterministic
     if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault(_WORKSPACE, ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
-        yield
+        with using_tf32(not deterministic):
+            yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before
-        torch.use_deterministic_algorithms(was_deterministic)
+        cudnn.benchmark = was_tuning
+        torch.use_deterministic_algorithms(was_deterministic, warn_only=only_warned)
+        if not had_workspace:
+            os.environ.pop(_WORKSPACE, None)

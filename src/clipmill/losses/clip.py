@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from clipmill.losses.dense import softmax_formula, wants_dense_losses
 from clipmill.losses.tiles import NEGLIGIBLE_LOG, Tile, logits_of, own_rows, pull_back, tile_side, tiles
 from clipmill.torch_private import Context
 
@@ -22,6 +23,8 @@ def clip_loss(
     With `groups`, an id for each pair, the target is spread evenly over the pairs of one group.
     """
     rows = range(len(images)) if rows is None else rows
+    if wants_dense_losses.get():
+        return softmax_formula(scale * images @ texts.T, rows, groups)
     if images.is_cuda and groups is None and len(rows) * len(images) <= (tile or tile_side(images.device)) ** 2:
         return dense_clip_loss(images, texts, scale, rows)
     if len(rows) == len(images):

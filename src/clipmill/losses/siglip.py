@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from clipmill.losses.dense import sigmoid_formula, wants_dense_losses
 from clipmill.losses.tiles import NEGLIGIBLE_LOG, Tile, own_rows, pull_back, tiles
 from clipmill.torch_private import Context
 
@@ -23,6 +24,8 @@ def siglip_loss(
     With `groups`, an id for each pair, every image matches every text of its group.
     """
     rows = range(len(images)) if rows is None else rows
+    if wants_dense_losses.get():
+        return sigmoid_formula(scale * images @ texts.T + bias, rows, groups)
     return _PairwiseSigmoid.apply(own_rows(images, rows), texts, scale, bias, rows.start, tile, groups) / len(images)
 
 

@@ -1,7 +1,6 @@
 """The registry of fast paths. Each uses the stock parameters, and is taken only if it gives the stock output."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from clipmill.towers.bucketed_text import BucketedText
 from clipmill.towers.fast_open_clip import FastVisionTransformer, fast_text_transformer
 from clipmill.towers.fast_timm import FastTimmTransformer
 from clipmill.towers.fast_transformers import FastClipVision, FastSiglipText, FastSiglipVision, PackedClipText
+from clipmill.towers.tf32 import using_tf32
 from clipmill.towers.tower import NotExactError, Side, Tower
 
 FastPath = Callable[[Any], Tower]  # from whichever adapter its module has
@@ -55,7 +55,7 @@ def unchecked_fast_path(side: Side, stock: StockTower) -> Tower:
 def fast_path(side: Side, stock: StockTower) -> Tower:
     """Raises `NotExactError`. Call this in evaluation mode, in float32."""
     fast = unchecked_fast_path(side, stock)
-    with _without_tf32():
+    with using_tf32(False):
         theirs = stock.encode(stock.example_batch(stock.collate))
         try:
             ours = fast.encode(stock.example_batch(fast.collate))
@@ -66,14 +66,3 @@ def fast_path(side: Side, stock: StockTower) -> Tower:
     if not (difference := float((ours - theirs).norm() / theirs.norm())) <= _TOLERANCE:
         raise NotExactError(f"the fast path differs from it by {difference:.1e}")
     return fast
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = False
-    try:
-        yield
-    finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before

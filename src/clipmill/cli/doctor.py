@@ -1,0 +1,41 @@
+import argparse
+import json
+import os
+import sys
+import threading
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from clipmill.cli import train
+from clipmill.errors import ClipmillError
+from clipmill.terminal import printable
+
+if TYPE_CHECKING:
+    from clipmill.run.doctor.results import DoctorResult
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [the options of train]"
+    parser.add_argument("--config", metavar="FILE", help="Read options from a YAML file. Flags override it")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON")
+    train.add_train_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = train.config_of(arguments)
+
+    from clipmill.run.doctor.checkup import doctor
+    from clipmill.run.doctor.examiner import THREAD_NAME
+
+    def show(result: "DoctorResult") -> None:
+        facts = {"is_fit": result.is_fit, "checks": list(map(asdict, result.checks))}
+        print(json.dumps(facts) if arguments.json else printable(result.describe()), flush=True)
+
+    result = doctor(config, on_result=show)
+    if result.is_fit:
+        return
+    message = f"These checks failed: {', '.join(check.name for check in result.checks if check.status == 'failed')}."
+    if any(thread.name == THREAD_NAME for thread in threading.enumerate()):
+        print(f"error: {message}", file=sys.stderr, flush=True)
+        os._exit(ClipmillError.exit_code)  # Python's own exit would wait for a collective that hangs
+    raise ClipmillError(message)
