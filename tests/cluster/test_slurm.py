@@ -156,3 +156,11 @@ def test_two_nodes_evaluate_as_one_process_does(submit, runs, classes, cli):
     job = submit(words, "--launcher=srun")
     job.assert_ends("COMPLETED", restarts=0)
     assert [json.loads(line) for line in job.log.splitlines() if line.startswith("{")] == cli(*words)
+
+
+def test_doctor_reports_on_two_nodes_and_a_failure_is_not_requeued(submit, runs, tmp_path):
+    job = submit(["doctor", *runs.words(val_data=tmp_path / "absent")[1:]])
+    job.assert_ends("FAILED", restarts=0)
+    assert re.findall(r"(?m)^failed +(\w+)", job.log) == ["data"]
+    assert re.search(r"(?m)^ok +collectives +2 rank", job.log)
+    assert re.search(r"(?m)^ok +update", job.log)

@@ -116,3 +116,12 @@ def test_mistakes_are_refused_before_anything_is_queued(cli, monkeypatch, tmp_pa
 def test_time_limits_are_read_as_sbatchs_manual_defines_them():
     forms = {"2": 120, "2:03": 123, "1:02:03": 3723, "1-2": 93600, "1-2:03": 93780, "1-2:03:04": 93784, "0": None}
     assert {form: seconds_of(form) for form in forms} == forms
+
+
+def test_doctor_takes_the_place_of_train_and_is_not_requeued(script_of, cli, tmp_path):
+    commands = "\n".join(line for line in script_of("--", "doctor").splitlines() if not line.startswith("#"))
+    assert commands.count("clipmill doctor") == 2  # one for each launcher
+    assert "clipmill train" not in commands
+    assert "export CLIPMILL_MAX_FAILURES=0" in commands
+    own = program(tmp_path / "own.sbatch", 'srun python my_training.py "$@"')
+    assert "cannot take its place" in cli("submit", "--dry-run", "--script", own, "--", "doctor", fails=2)

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from clipmill.cli import train
+from clipmill.config.flags import add_train_flags
 from clipmill.errors import ClipmillError
 from clipmill.terminal import printable
 
@@ -16,9 +17,15 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [the options of train]"
+    parser.epilog = (
+        "Put `doctor` in place of `train` in a command, also under torchrun and `clipmill submit`. It checks the "
+        "devices, the data, the loader's rate per core, /dev/shm, the limit of open files, the run folder, the "
+        "collectives and their bandwidth, and one update against the plain path. It exits with 1 if a check fails. "
+        "Each check may take 120 s, or --rank-timeout if that is given."
+    )
     parser.add_argument("--config", metavar="FILE", help="Read options from a YAML file. Flags override it")
     parser.add_argument("--json", action="store_true", help="Print the result as JSON")
-    train.add_train_flags(parser)
+    add_train_flags(parser, hidden=True)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -5,12 +5,20 @@ from pathlib import Path
 from clipmill.cli import eval as evaluation
 from clipmill.cli import module_of, parse_command, reshard, train
 from clipmill.cli.arguments import number_in
-from clipmill.cluster.submission import asks_for_gpus, fill_in, read_script, seconds_of, shipped_script, submit
+from clipmill.cluster.submission import (
+    as_doctor_script,
+    asks_for_gpus,
+    fill_in,
+    read_script,
+    seconds_of,
+    shipped_script,
+    submit,
+)
 from clipmill.errors import InputError, did_you_mean
 from clipmill.registry import RECIPE_COMMANDS
 
 _FILL_A_STORE = ("embed", *(name for name, command in RECIPE_COMMANDS.items() if command.fills_a_store))
-_SUBMITTABLE = ("train", "eval", "reshard", *_FILL_A_STORE)
+_SUBMITTABLE = ("train", "doctor", "eval", "reshard", *_FILL_A_STORE)
 _WARNING_SECONDS = 300
 _GPUS_PER_NODE = 8
 
@@ -76,10 +84,13 @@ def run(arguments: argparse.Namespace) -> None:
     variables = {
         "CLIPMILL_PYTHON": sys.executable,
         "CLIPMILL_LAUNCHER": arguments.launcher,
-        "CLIPMILL_MAX_FAILURES": arguments.max_failures,
+        "CLIPMILL_MAX_FAILURES": (arguments.max_failures or 0) if command == "doctor" else arguments.max_failures,
         "CLIPMILL_COMMAND": command if command in _FILL_A_STORE else None,
     }
-    template = read_script(arguments.script or shipped_script("embed" if command in _FILL_A_STORE else command))
+    if command == "doctor":
+        template = as_doctor_script(arguments.script or shipped_script("train"))
+    else:
+        template = read_script(arguments.script or shipped_script("embed" if command in _FILL_A_STORE else command))
     options = _sbatch_options(arguments, command, template)
     script = fill_in(template, options, {name: str(v) for name, v in variables.items() if v is not None}, words)
     print(script.rstrip("\n") if arguments.dry_run else submit(script, options))
@@ -89,6 +100,9 @@ def _check(command: str, arguments: argparse.Namespace, nodes: int) -> None:
     """A mistake should not wait in the queue. The data is left alone: a login node may not see it."""
     if command == "train":
         train.resolve_options(train.config_of(arguments))
+    elif command == "doctor":
+        if (config := train.config_of(arguments)).train_data:
+            train.resolve_options(config)
     elif command == "eval":
         evaluation.config_of(arguments)
     elif command in _FILL_A_STORE:

@@ -38,6 +38,14 @@ def read_script(path: Path) -> str:
     return script
 
 
+def as_doctor_script(path: Path) -> str:
+    """A training script that runs `doctor`, which so meets the modules and variables that training would."""
+    script, count = re.subn(r"(?m)^([^#\n]*\bclipmill) train\b", r"\1 doctor", read_script(path))
+    if not count:
+        raise InputError(f"{path} does not run `clipmill train`, so doctor cannot take its place. Leave out --script.")
+    return script
+
+
 def asks_for_gpus(script: str, options: Sequence[str]) -> bool:
     directives = re.findall(r"^#SBATCH.*", script, re.MULTILINE)
     return any(re.search(r"--gpus|--gres[= ].*gpu|\s-G", text) for text in (*directives, *options))

@@ -1,4 +1,4 @@
-"""The contrastive losses as their papers write them, for autograd. `clipmill doctor` compares the tiled ones to these."""
+"""The contrastive losses as their papers write them. `clipmill doctor` compares the tiled ones with these."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
