@@ -18,7 +18,7 @@ from clipmill.errors import InputError, did_you_mean
 from clipmill.registry import RECIPE_COMMANDS
 
 _FILL_A_STORE = ("embed", *(name for name, command in RECIPE_COMMANDS.items() if command.fills_a_store))
-_SUBMITTABLE = ("train", "doctor", "eval", "reshard", *_FILL_A_STORE)
+_SUBMITTABLE = ("train", "eval", "reshard", *_FILL_A_STORE, "doctor")
 _WARNING_SECONDS = 300
 _GPUS_PER_NODE = 8
 
