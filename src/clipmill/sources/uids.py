@@ -1,7 +1,7 @@
 """Every sample's uid: the one in its JSON, or else a stable one that is made from the sample itself.
 
 A stable uid ends in `MARK`, so a subset shows whether matching it is worth a pass over samples without uids.
-docs/formats.md has the definition, which stored subsets and tables depend on.
+docs/reference/formats.md has the definition, which stored subsets and tables depend on.
 """
 
 import re
