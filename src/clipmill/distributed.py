@@ -12,12 +12,13 @@ from torch import Tensor
 
 from clipmill.cluster.rendezvous import meet
 from clipmill.cluster.watchdog import Watchdog
-from clipmill.distributed_env import rank_from_env
+from clipmill.distributed_env import RankInfo, rank_from_env
 from clipmill.errors import ClipmillError, InputError
 
 T = TypeVar("T")
 # Every process group's own timeout. It cannot tell a slow save from a hang, so that is left to the watchdog.
 LONGEST_WAIT = timedelta(days=1)
+DEFAULT_TIMEOUT = 1200.0  # for commands without --rank-timeout
 _BRANCHES = 4  # of each rank in the tree of `merge_on_host`, which is 5 hops deep for 1,024 ranks
 
 
@@ -29,6 +30,7 @@ class World:
     # Host values travel over gloo, so that agreeing on them never waits for a GPU.
     host_group: dist.ProcessGroup | None = None
     watchdog: Watchdog | None = None
+    timeout: float = DEFAULT_TIMEOUT
 
     @property
     def is_main(self) -> bool:
@@ -38,9 +40,12 @@ class World:
     def is_distributed(self) -> bool:
         return self.host_group is not None
 
-    def timed(self, stage: str) -> AbstractContextManager[None]:
-        """Mark work that all ranks do, and that hangs if it outlasts `--rank-timeout`. `stage` follows "while"."""
-        return self.watchdog.timed(stage) if self.watchdog else nullcontext()
+    def timed(self, stage: str, *, polls: bool = False) -> AbstractContextManager[None]:
+        """Mark work that all ranks do, and that hangs if it shows no progress for `--rank-timeout`.
+
+        `stage` follows "while". Collectives count as progress, unless the work `polls` with them.
+        """
+        return self.watchdog.timed(stage, polls=polls) if self.watchdog else nullcontext()
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Add up a device tensor over ranks, in place."""
@@ -123,6 +128,7 @@ class World:
             outcome = error
         outcomes = self.gather(outcome)
         if errors := [each for each in outcomes if isinstance(each, ClipmillError)]:
+            errors[0].is_on_all_ranks = True
             raise errors[0]
         return cast(list[T], outcomes)
 
@@ -141,13 +147,17 @@ class World:
         dist.broadcast_object_list(outcome, src=0, group=self.host_group)
         [(result, failure)] = outcome
         if failure is not None:
+            failure.is_on_all_ranks = True
             raise failure
         return cast(T, result)
+
+    def all_raised(self, error: ClipmillError) -> bool:
+        return self.size == 1 or error.is_on_all_ranks
 
 
 @contextmanager
 def join_world(
-    device_name: str = "auto", backend: str | None = None, own_gpu_only: bool = False, timeout: float = 1200
+    device_name: str = "auto", backend: str | None = None, own_gpu_only: bool = False, timeout: float = DEFAULT_TIMEOUT
 ) -> Iterator[World]:
     """Join the caller's process group, or the job that torchrun or srun started, or run alone.
 
@@ -160,7 +170,9 @@ def join_world(
     elif backend == "nccl":
         raise InputError("--dist-backend nccl needs CUDA. Leave the flag out to use gloo on the CPU.")
     if place is None and not dist.is_initialized():
-        yield World(device)
+        alone = Watchdog(dist.HashStore(), RankInfo(0, 1, 0), device, timeout)
+        with alone.watching():
+            yield World(device, watchdog=alone, timeout=timeout)
         return
     watchdog = None
     with ExitStack() as watch:
@@ -175,7 +187,7 @@ def join_world(
         host_group = new_host_group()
         if watchdog:
             watchdog.follow(dist.group.WORLD, host_group)
-        yield World(device, dist.get_rank(), dist.get_world_size(), host_group, watchdog)
+        yield World(device, dist.get_rank(), dist.get_world_size(), host_group, watchdog, timeout)
         # Not after an error: the other ranks may never come, and the launcher must see this one fail.
         dist.barrier(host_group)
     dist.barrier(host_group)  # rank 0 may take the store with it, so every watchdog stops first

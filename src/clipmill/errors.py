@@ -9,6 +9,7 @@ class ClipmillError(Exception):
     """A failure whose message names the cause and the cure."""
 
     exit_code = 1
+    is_on_all_ranks = False  # if so, they can still save together
 
 
 class InputError(ClipmillError):

@@ -9,9 +9,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import TypeVar, cast
+from contextlib import closing
+from contextvars import copy_context
+from functools import partial
+from queue import SimpleQueue
+from typing import Generic, TypeVar, cast
 
 from clipmill.errors import ClipmillError
 
@@ -34,7 +38,7 @@ def map_in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
     try:
-        yield from _results(pool, cast(Callable[[T], R], _call), items, 3 * workers)
+        yield from _results(partial(pool.submit, cast(Callable[[T], R], _call)), items, 3 * workers)
     except BrokenProcessPool:
         raise ClipmillError(
             "A worker process died. If memory ran out, use fewer workers; then run the command again."
@@ -52,11 +56,8 @@ def map_in_threads(function: Callable[[T], R], items: Iterable[T], threads: int)
     if threads <= 1:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(threads)
-    try:
-        yield from _results(pool, function, items, 2 * threads)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    with closing(_Threads(function, threads)) as pool:
+        yield from _results(pool.submit, items, 2 * threads)
 
 
 def loader_place() -> tuple[int, int]:
@@ -81,8 +82,41 @@ def exit_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _results(pool: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
-    submitted = (pool.submit(function, item) for item in items)
+class _Threads(Generic[T, R]):
+    """Daemons: Python would wait at exit for a `ThreadPoolExecutor` that retries a read which nobody wants any more."""
+
+    def __init__(self, function: Callable[[T], R], most: int) -> None:
+        self._function, self._most = function, most
+        self._tasks: SimpleQueue[tuple[T, Future[R]] | None] = SimpleQueue()
+        self._started = 0
+        self._is_closed = False
+
+    def submit(self, item: T) -> Future[R]:
+        future: Future[R] = Future()
+        self._tasks.put((item, future))
+        if self._started < self._most:
+            self._started += 1
+            # In the caller's context, so that their progress counts as the caller's.
+            threading.Thread(target=copy_context().run, args=[self._work], daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        self._is_closed = True
+        for _ in range(self._started):
+            self._tasks.put(None)
+
+    def _work(self) -> None:
+        while (task := self._tasks.get()) and not self._is_closed:
+            item, future = task
+            try:
+                future.set_result(self._function(item))
+            except BaseException as error:
+                future.set_exception(error)
+            del task, item, future  # a result may be large
+
+
+def _results(submit: Callable[[T], Future[R]], items: Iterable[T], ahead: int) -> Iterator[R]:
+    submitted = map(submit, items)
     pending = deque(itertools.islice(submitted, ahead))
     while pending:
         pending.extend(itertools.islice(submitted, 1))

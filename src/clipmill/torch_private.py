@@ -1,14 +1,15 @@
 """Every use of torch's private API. Check these when the bound on its version moves."""
 
-from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import ExceptionWrapper as ExceptionWrapper
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data._utils import worker
 
 Context = Any  # what autograd gives a custom function
 foreach_copy = torch._foreach_copy_
@@ -40,13 +41,9 @@ def allow_compiled_variants(count: int) -> None:
     torch._dynamo.config.recompile_limit = max(count, torch._dynamo.config.recompile_limit)
 
 
-def loader_workers(iterator: Iterator[object]) -> Sequence[BaseProcess]:
-    """The processes behind a `DataLoader`'s iterator."""
-    return getattr(iterator, "_workers", ())
-
-
-def shut_down_loader(iterator: Iterator[object]) -> None:
-    iterator._shutdown_workers()  # type: ignore[attr-defined]
+def pose_as_loader_worker(number: int, count: int) -> None:
+    """`default_collate` then stacks straight into shared memory, and `get_worker_info` answers a user's code."""
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=number, dataset=None)
 
 
 def reduce_in_next_backward(ddp: DistributedDataParallel, outputs: Sequence[Tensor]) -> None:

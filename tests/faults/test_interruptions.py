@@ -103,19 +103,6 @@ def test_a_signal_saves_and_exits_cleanly(runs, number, ranks):
     runs.assert_same_bits("run", "unbroken")
 
 
-@pytest.mark.slow
-def test_a_killed_worker_is_named_and_no_process_is_left(runs):
-    job = runs.start(**ENDLESS)
-    job.wait_until(runs.lines)
-    workers = children_of(job.processes[0].pid)
-    os.kill(workers[1], signal.SIGKILL)
-    assert job.wait() == [1]
-    assert runs.saved_steps() == [max(runs.series())]
-    assert f"worker 1 (process {workers[1]}) was killed by SIGKILL" in job.stderr
-    assert "Traceback" not in job.stderr
-    assert_gone(workers)
-
-
 def lose_the_logs_reader():
     reader, writer = os.pipe()
     os.dup2(writer, 2)

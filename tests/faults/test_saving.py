@@ -16,6 +16,7 @@ from clipmill.engine.update import Update
 from clipmill.errors import ClipmillError
 from clipmill.evaluation.zeroshot import ZeroShot
 from clipmill.hooks.health import HealthHook
+from clipmill.liveness import note_progress
 from tests.support import sabotage
 from tests.support.proxy import Proxy
 
@@ -135,10 +136,16 @@ def test_a_second_job_in_a_bucket_is_refused_and_one_that_lost_its_lock_stops(ru
     assert "(process 1 on elsewhere), so this one stops writing" in first.stderr
 
 
+def plod(seconds):
+    for _ in range(seconds):
+        time.sleep(1)
+        note_progress()
+
+
 def dawdle(seconds):
     link, count = CheckpointStore.make_latest, ZeroShot._count_hits
-    CheckpointStore.make_latest = lambda *arguments: (time.sleep(seconds), link(*arguments))
-    ZeroShot._count_hits = lambda z, *rest: (count(z, *rest), time.sleep(seconds * z.world.is_main))[0]
+    CheckpointStore.make_latest = lambda *arguments: (plod(seconds), link(*arguments))
+    ZeroShot._count_hits = lambda z, *rest: (count(z, *rest), plod(seconds * z.world.is_main))[0]
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """Work that all ranks do together in a thread each, while training goes on."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,9 +11,12 @@ import torch.distributed as dist
 
 from clipmill.distributed import World, new_host_group
 from clipmill.errors import ClipmillError, first_line
+from clipmill.liveness import Counter, counted_in, note_progress
 from clipmill.terminal import log
 
 THREAD_NAME = "clipmill-saving"
+_STAGE = "saving a checkpoint"
+_POLL_SECONDS = 0.5
 
 
 class Background:
@@ -19,6 +24,7 @@ class Background:
         self._world = world
         self._own_world = own_world
         self._thread: threading.Thread | None = None
+        self._progress, self._progress_seen = Counter(), 0
         self.failure: ClipmillError | None = None
 
     @property
@@ -32,22 +38,28 @@ class Background:
 
     def finish(self) -> None:
         """Every rank calls this. They wait in rounds, since one rank's failure can leave the others' jobs stuck."""
-        while self._thread:
-            outcomes = self._world.gather((self.wait(0.5), self.failure))
-            if failure := next((failure for _, failure in outcomes if failure), None):
-                raise failure
-            if all(is_over for is_over, _ in outcomes):
-                self._thread = None
+        with self._world.timed(_STAGE, polls=True):
+            while self._thread:
+                outcomes = self._world.gather((self.wait(_POLL_SECONDS), self.failure))
+                if failure := next((failure for _, failure in outcomes if failure), None):
+                    raise failure
+                if all(is_over for is_over, _ in outcomes):
+                    self._thread = None
 
     def wait(self, seconds: float | None) -> bool:
         """Whether this rank's job is over."""
-        if self._thread:
-            self._thread.join(seconds)
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        while self._thread and self._thread.is_alive() and time.monotonic() < deadline:
+            self._thread.join(_POLL_SECONDS)
+            if self._progress.value != self._progress_seen:
+                self._progress_seen = self._progress.value
+                note_progress()
         return not (self._thread and self._thread.is_alive())
 
     def _run(self, job: Callable[[World], None]) -> None:
         try:
-            job(self._own_world)
+            with counted_in(self._progress):
+                job(self._own_world)
         except ClipmillError as error:
             self.failure = error
         except BaseException as error:  # nothing may pass for a finished save
@@ -65,7 +77,8 @@ def open_background(world: World, patience: float | None) -> Iterator[Background
     try:
         yield background
     except Exception as error:  # a second Ctrl-C does not wait
-        background.wait(patience)
+        with world.timed(_STAGE):
+            background.wait(patience)
         if background.failure and str(background.failure) != str(error):
             log.warning(str(background.failure))
         raise

@@ -15,6 +15,7 @@ import torch
 
 from clipmill.contracts import Json
 from clipmill.errors import ClipmillError
+from clipmill.liveness import note_progress
 from clipmill.storage.files import publish, read_ranges, status_of
 from clipmill.storage.urls import Place
 
@@ -49,6 +50,7 @@ class HashingWriter:
         except (OSError, ClipmillError) as error:
             self.failure = self.failure or error
             raise
+        note_progress()
         return len(view)
 
     def tell(self) -> int:

@@ -1,7 +1,8 @@
 """Ending a job whose rank has died or hangs, with a message that names it.
 
 Each rank posts a heartbeat to the job's store from a thread. Rank 0 reads them all and posts a verdict; the others
-read only that, so the traffic grows with the number of ranks and not with its square.
+read only that, so the traffic grows with the number of ranks and not with its square. A single process
+watches itself in the same way. The heartbeats also spread a request to stop, to ranks that are waiting for their data.
 """
 
 import json
@@ -20,6 +21,8 @@ import torch.distributed as dist
 from clipmill.cluster.rendezvous import name_ranks
 from clipmill.distributed_env import RankInfo
 from clipmill.errors import ClipmillError, first_line
+from clipmill.interruption import ask_to_stop, stop_reason
+from clipmill.liveness import Counter, counted_in
 from clipmill.terminal import log, printable
 
 _MISSED_HEARTBEATS = 5  # enough to tell who is gone, once a connection is known to have broken
@@ -33,6 +36,8 @@ class Heartbeat(NamedTuple):
     stage: str | None  # None between steps, where work may take any time
     lost_a_peer: bool = False
     failure: str | None = None
+    progress: int = 0  # within the stage
+    is_told_to_stop: bool = False
 
 
 class Diagnosis:
@@ -42,17 +47,20 @@ class Diagnosis:
         self._timeout = timeout
         self._interval = interval
         self._heard: dict[int, tuple[int, float]] = {}
-        self._positions: list[tuple[list[int], str | None]] = []
-        self._moved_at = self._warned_at = 0.0
+        self._positions: list[tuple[list[int], str | None, int]] = []
+        self._moved_at = self._warned_at = self._asked_at = 0.0
 
     def verdict(self, beats: list[Heartbeat], now: float) -> str | None:
         def named(ranks: list[int]) -> str:
             return name_ranks([f"{rank} (on {beats[rank].host})" for rank in ranks])
 
+        if now - self._asked_at > self._timeout / 2:  # this process was suspended, perhaps with all the others
+            self._heard, self._positions = {}, []
+        self._asked_at = now
         for rank, beat in enumerate(beats):
             if rank not in self._heard or self._heard[rank][0] != beat.number:
                 self._heard[rank] = beat.number, now
-        if (positions := [(beat.position, beat.stage) for beat in beats]) != self._positions:
+        if (positions := [(beat.position, beat.stage, beat.progress) for beat in beats]) != self._positions:
             self._positions, self._moved_at, self._warned_at = positions, now, now
 
         is_broken = any(beat.lost_a_peer for beat in beats)
@@ -75,6 +83,7 @@ class Diagnosis:
         behind = [rank for rank, beat in enumerate(beats) if beat.position == least]
         if is_stuck:
             who = "every rank" if len(behind) == len(beats) else named(behind)
+            who = "it" if len(beats) == 1 else who
             return (
                 f"The job ends because {who} made no progress for {self._timeout:g} s while "
                 f"{beats[behind[0]].stage}. If that can take so long, raise --rank-timeout."
@@ -96,6 +105,8 @@ class Watchdog:
         self._interval = min(timeout / (2 * _MISSED_HEARTBEATS), 0.5 + place.size / 256)
         self._groups: list[Any] = []  # torch's type hints lack the method that counts collectives
         self._stages = 0
+        self._progress = Counter()
+        self._is_polling = False
         self._heartbeat = Heartbeat(socket.gethostname(), 0, [], None)
         self._queued: torch.cuda.Event | None = None
         self._main_host = "an unknown host"
@@ -112,15 +123,19 @@ class Watchdog:
         self._groups = list(groups)
 
     @contextmanager
-    def timed(self, stage: str) -> Iterator[None]:
+    def timed(self, stage: str, *, polls: bool = False) -> Iterator[None]:
+        outer, was_polling = self._heartbeat.stage, self._is_polling
         self._stages += 1
+        self._is_polling = polls
         self._heartbeat = self._heartbeat._replace(stage=stage)
         try:
-            yield
+            with counted_in(self._progress):
+                yield
             if self._device.type == "cuda":
                 self._queued = torch.cuda.current_stream(self._device).record_event()
         finally:
-            self._heartbeat = self._heartbeat._replace(stage=None)
+            self._is_polling = was_polling
+            self._heartbeat = self._heartbeat._replace(stage=outer)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -156,7 +171,7 @@ class Watchdog:
     def _exchange_heartbeats(self) -> None:
         diagnosis = Diagnosis(self._timeout, self._interval)
         keys = [f"beat/{rank}" for rank in range(self._place.size)]
-        count, last_notice = 0, b""
+        count, last_notice, is_stopping = 0, b"", False
         with suppress(dist.DistError):  # the store's host is gone, which shows as missing heartbeats
             while True:
                 count += 1
@@ -166,12 +181,15 @@ class Watchdog:
                 if self._place.rank == 0:
                     if not self._verdict and self._store.check(keys):
                         beats = [Heartbeat(*json.loads(text)) for text in self._store.multi_get(keys)]
+                        is_stopping = any(beat.is_told_to_stop for beat in beats)
                         self._verdict = diagnosis.verdict(beats, time.monotonic())
-                    self._store.set("notice", json.dumps([count, self._heartbeat.host, self._verdict]))
+                    self._store.set("notice", json.dumps([count, self._heartbeat.host, self._verdict, is_stopping]))
                     self._main_heard_at = time.monotonic()
                 elif self._store.check(["notice"]) and (notice := self._store.get("notice")) != last_notice:
-                    _, self._main_host, self._verdict = json.loads(notice)
+                    _, self._main_host, self._verdict, is_stopping = json.loads(notice)
                     last_notice, self._main_heard_at = notice, time.monotonic()
+                if is_stopping:
+                    ask_to_stop("another rank was told to stop")
                 if self._closed.wait(self._interval) and not self._heartbeat.failure:
                     return
 
@@ -179,7 +197,12 @@ class Watchdog:
         collectives = 0
         with suppress(AttributeError, RuntimeError):  # private to torch; without it, stages alone tell who is behind
             collectives = sum(group._get_sequence_number_for_group() for group in self._groups)
-        beat = self._heartbeat._replace(number=count, position=[self._stages, collectives])
+        beat = self._heartbeat._replace(
+            number=count,
+            position=[self._stages, 0 if self._is_polling else collectives],
+            progress=self._progress.value,
+            is_told_to_stop=stop_reason() is not None,
+        )
         # The host runs ahead, so a step that hangs on the GPU can find it between steps.
         with suppress(RuntimeError):  # a CUDA error is the main thread's to report
             if beat.stage is None and self._queued is not None and not self._queued.query():

@@ -13,7 +13,9 @@ from clipmill.contracts import Augmenting, Damage, Sampler, StepData, Transform
 from clipmill.data.lane_sampler import LaneSampler
 from clipmill.data.ramp import Ramp
 from clipmill.data.workers import Loaded, load_in_order
+from clipmill.distributed import DEFAULT_TIMEOUT
 from clipmill.errors import DamagedSampleError, InputError, listing
+from clipmill.liveness import note_progress
 from clipmill.sources.records import Prefetcher, Record, Source, UnusableRecord
 from clipmill.storage.node_cache import cancel_background
 
@@ -42,6 +44,7 @@ def read_rows(
         else:
             examples = listing([damage.describe() for damage in dict.fromkeys(damaged)], 3)
             raise InputError(f"{_MAX_ATTEMPTS} samples in a row are unusable. Check the data and its flags:{examples}")
+        note_progress()
         yield sample, damaged
 
 
@@ -51,6 +54,7 @@ class StepLoader:
     sampler: Sampler
     transform: Transform
     ramp: Ramp | None = None
+    is_repeatable: bool = True  # shards that are read in sequence give other records each time
 
     def load(self, job: tuple[int, range]) -> Loaded:
         transform = self.transform
@@ -63,13 +67,20 @@ class StepLoader:
 
     @contextmanager
     def stream(
-        self, steps: range, micro_rows: Sequence[range], workers: int, device: torch.device
+        self,
+        steps: range,
+        micro_rows: Sequence[range],
+        workers: int,
+        device: torch.device,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> Iterator[Iterator[StepData]]:
         """Yield an iterator over this rank's micro-batches, one list for each step."""
         jobs = ((step, rows) for step in steps for rows in micro_rows)
         load = partial(self._prefetch_and_load, steps)
         try:
-            with load_in_order(load, jobs, workers, device, ahead=len(micro_rows)) as loaded:
+            with load_in_order(
+                load, jobs, workers, device, ahead=len(micro_rows), timeout=timeout, is_repeatable=self.is_repeatable
+            ) as loaded:
                 yield (_join(list(itertools.islice(loaded, len(micro_rows)))) for _ in steps)
         finally:
             cancel_background()

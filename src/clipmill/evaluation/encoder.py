@@ -19,6 +19,8 @@ from clipmill.distributed import World, split_evenly
 from clipmill.engine.precision import autocast
 from clipmill.errors import DamagedSampleError, InputError, listing
 from clipmill.images.decode import decode_image
+from clipmill.interruption import raise_if_interrupted
+from clipmill.liveness import note_progress
 from clipmill.models.built_model import BuiltModel
 from clipmill.options.base import RawOptions
 from clipmill.options.common import LoaderOptions
@@ -68,8 +70,11 @@ class Encoder:
 
     def texts(self, texts: Sequence[str]) -> Tensor:
         features = self._zeros(len(texts))
-        for rows in self.own_batches(len(texts)):
+
+        def encode(rows: range) -> None:
             features[rows.start : rows.stop] = self._encode_text(texts[rows.start : rows.stop])
+
+        self._for_own_batches(len(texts), encode)
         return self.world.sum(features)
 
     def classifier(self, names: Sequence[str], templates: Sequence[str]) -> Callable[[Tensor], Tensor]:
@@ -81,10 +86,13 @@ class Encoder:
     def class_vectors(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
         """For each class, the direction of the mean of its prompts' unit vectors."""
         sums, each = self._zeros(len(names)), len(templates)
-        for rows in self.own_batches(len(names) * each):
+
+        def add(rows: range) -> None:
             prompts = [templates[row % each].replace("{c}", names[row // each]) for row in rows]
             classes = torch.arange(rows.start, rows.stop, device=sums.device) // each
             sums.index_add_(0, classes, self._encode_text(prompts))
+
+        self._for_own_batches(len(names) * each, add)
         return F.normalize(self.world.sum(sums), dim=-1)
 
     def images(
@@ -124,7 +132,9 @@ class Encoder:
             notes: list[Note] = []
             damaged: list[Damage] = []
             with (
-                load_in_order(reader.load, batches, self.options.workers, world.device) as loaded,
+                load_in_order(
+                    reader.load, batches, self.options.workers, world.device, timeout=world.timeout
+                ) as loaded,
                 progress(name, len(batches)) as advance,
             ):
                 for part in loaded:
@@ -142,6 +152,15 @@ class Encoder:
         counts = [len(notes) for notes, _ in shares]
         report_left_out(name, count, [damage for _, damaged in shares for damage in damaged])
         return world.gather_rows(rows[: counts[world.rank]], counts), [each for notes, _ in shares for each in notes]
+
+    def _for_own_batches(self, count: int, work: Callable[[range], None]) -> None:
+        def work_through() -> None:
+            for rows in self.own_batches(count):
+                raise_if_interrupted()
+                work(rows)
+                note_progress()
+
+        self.world.on_all(work_through)
 
     def _encode_text(self, texts: Sequence[str]) -> Tensor:
         tokens = self.built.tokenizer([text[:MAX_CHARACTERS] for text in texts])

@@ -69,9 +69,16 @@ class CheckpointHook(Hook):
         conclude = partial(self._keep_and_prune, state.step, is_best=True)
         self.background.start(lambda world: world.on_main(conclude))
 
+    def save_now(self, state: TrainState) -> None:
+        """Every rank calls this, when the launch must end after this hook's turn."""
+        if state.step != self.saved_step:
+            self._start_save(state, is_best=False)
+        self.background.finish()
+
     def _start_save(self, state: TrainState, *, is_best: bool) -> None:
         self.background.finish()
-        snapshot = capture(state, self.facts, self.world, sharded=self.is_sharded)
+        with self.world.timed(f"copying the state of step {state.step:,}"):
+            snapshot = capture(state, self.facts, self.world, sharded=self.is_sharded)
         self.background.start(partial(self._save, snapshot, is_best))
         self.saved_step, self._saved_at = state.step, time.monotonic()
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from clipmill.contracts import Evaluator, Hook, StepReport, TrainState
 from clipmill.distributed import World
+from clipmill.errors import ClipmillError
 from clipmill.hooks.loggers import LogMetrics
 from clipmill.report.scores import AVERAGED, PREFIX, best_of, format_score
 from clipmill.schedules import Cadence
@@ -46,6 +47,8 @@ class EvaluationHook(Hook):
     last_step: int  # of the phase
     last_evaluated_step: int | None
     best: BestSoFar | None
+    world: World
+    save: Callable[[TrainState], None]  # before a failed or interrupted evaluation ends the launch
     afterwards: Callable[[], None] = lambda: None
 
     def start(self, state: TrainState) -> None:
@@ -55,16 +58,21 @@ class EvaluationHook(Hook):
     def after_step(self, state: TrainState, report: StepReport, votes: int) -> None:
         # A job that was told to stop may have only seconds left.
         if report.error is None and (report.stop_reason is None or report.is_final):
-            self._evaluate_if_due(state)
+            try:
+                self._evaluate_if_due(state)
+            except ClipmillError as error:
+                if self.world.all_raised(error):
+                    self.save(state)
+                raise
 
     def _evaluate_if_due(self, state: TrainState) -> None:
         is_an_end = state.step in (0, self.last_step)
         due = [evaluator for evaluator, cadence in self.tasks if is_an_end or cadence.is_due(state.step)]
         if not due:
             return
-        scores = self._scores(due, {})
+        scores = self._scores(due, {}, state.step)
         if state.ema:
-            averaged = self._scores(due, state.ema.weights) if state.step else scores
+            averaged = self._scores(due, state.ema.weights, state.step) if state.step else scores
             scores = scores | {AVERAGED + name: score for name, score in averaged.items()}
         self.record(state.step, {PREFIX + name: score for name, score in scores.items()})
         shown = (f"{name} {format_score(name, score)}" for name, score in scores.items())
@@ -73,6 +81,7 @@ class EvaluationHook(Hook):
             self.best.consider(state, scores)
         self.afterwards()
 
-    def _scores(self, evaluators: Sequence[Evaluator], weights: Mapping[str, Tensor]) -> dict[str, float]:
-        model = self.whole_model(weights)
-        return {name: score for evaluate in evaluators for name, score in evaluate(model).items()}
+    def _scores(self, evaluators: Sequence[Evaluator], weights: Mapping[str, Tensor], step: int) -> dict[str, float]:
+        with self.world.timed(f"evaluating step {step:,}"):
+            model = self.whole_model(weights)
+            return {name: score for evaluate in evaluators for name, score in evaluate(model).items()}

@@ -9,9 +9,11 @@ from contextlib import contextmanager, suppress
 
 from clipmill.cluster.mailbox import Mailbox
 from clipmill.contracts import Hook, StepReport, TrainState
+from clipmill.interruption import abandon_overdue_wait, accepting_stops, ask_to_stop, is_wait_overdue, stop_reason
 
 # Outweighs any number of ranks' votes for `--max-train-minutes`, so that the sum tells the two apart.
 _INTERRUPTED = 1 << 32
+_POLL_SECONDS = 0.25
 
 
 class StopHook(Hook):
@@ -29,16 +31,27 @@ class StopHook(Hook):
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
             numbers.append(signal.SIGHUP)
         on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._note_signal) for number in numbers if on_main_thread}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        closed = threading.Event()
+        watcher = threading.Thread(target=self._end_long_waits, args=[closed], daemon=True)
+        with accepting_stops():
+            before = {number: signal.signal(number, self._note_signal) for number in numbers if on_main_thread}
+            watcher.start()
+            try:
+                yield
+            finally:
+                closed.set()
+                watcher.join()
+                for number, handler in before.items():
+                    signal.signal(number, handler)
 
     @property
     def is_in_a_hurry(self) -> bool:
         return self._interruption() is not None
+
+    def note_work_left(self) -> None:
+        """The launch ends because it was told to, so SLURM should run it again."""
+        if self._mailbox:
+            self._mailbox.note_interruption()
 
     def vote(self, report: StepReport) -> int:
         return _INTERRUPTED if self._interruption() else self._is_out_of_time()
@@ -47,24 +60,31 @@ class StopHook(Hook):
         if votes:
             otherwise = "--max-train-minutes" if self._is_out_of_time() else "another rank was told to stop"
             report.stop_reason = self._interruption() or otherwise
-            if votes >= _INTERRUPTED and self._mailbox and not report.is_final:
-                self._mailbox.note_interruption()
+            if votes >= _INTERRUPTED and not report.is_final:
+                self.note_work_left()
         elif state.step == self._after_step:
             report.stop_reason = "--stop-after-step"
 
     def _interruption(self) -> str | None:
-        if self._signal is not None:
-            return self._signal.name
-        return "SLURM's time warning" if self._mailbox and self._mailbox.is_asked_to_stop() else None
+        if self._mailbox and self._mailbox.is_asked_to_stop():
+            ask_to_stop("SLURM's time warning")
+        return stop_reason()
+
+    def _end_long_waits(self, closed: threading.Event) -> None:
+        while not closed.wait(_POLL_SECONDS):
+            if self._interruption() and is_wait_overdue():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
     def _is_out_of_time(self) -> bool:
         return self._deadline is not None and time.monotonic() >= self._deadline
 
     def _note_signal(self, number: int, _frame: object) -> None:
+        abandon_overdue_wait()
         # Launchers repeat signals at once; a second Ctrl-C after a pause is a person who will not wait.
         if self._signal is None:
             self._signal, self._signalled_at = signal.Signals(number), time.monotonic()
+            ask_to_stop(self._signal.name)
             with suppress(OSError):  # not through the log, whose locks the interrupted code may hold
-                os.write(2, f"\n{self._signal.name}: saving a checkpoint after this step\n".encode())
+                os.write(2, f"\n{self._signal.name}: saving a checkpoint of the last finished step\n".encode())
         elif number == self._signal == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
             raise KeyboardInterrupt

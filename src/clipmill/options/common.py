@@ -498,7 +498,9 @@ class ExecutionOptions(Options):
         "Stop after this many steps in a row whose loss or gradient is NaN or infinite. Such steps are always skipped",
     )
     rank_timeout: PositiveAmount = option(
-        1200, "Seconds to wait for a rank that is missing or makes no progress, before the job ends with an error"
+        1200,
+        "Seconds without progress in a step, an evaluation or a save, or to wait for a missing rank, before the job "
+        "ends with an error. A loader worker that makes no progress for a quarter of this time is replaced",
     )
 
 

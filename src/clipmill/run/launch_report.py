@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from clipmill.distributed import World
 from clipmill.errors import first_line
 from clipmill.hooks.loggers import LogMetrics
+from clipmill.interruption import interruptible
 from clipmill.recipes.recipe import Trained
 from clipmill.report.gallery import write_gallery
 from clipmill.report.history import read_history
@@ -74,7 +76,7 @@ def leave_gallery(
             trained = Trained(
                 plan.config, parts.built, model.eval(), world.device, batch_size, plan.data, plan.evaluations
             )
-            gallery = recipe.illustrate(trained)
+            gallery = interruptible(partial(recipe.illustrate, trained))
             if gallery and is_last:
                 write_gallery(workspace.path, gallery, step)
             if gallery and is_tracked:

@@ -1,7 +1,8 @@
 """One launch of a run, from its options to its last checkpoint."""
 
 import gc
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 
@@ -15,7 +16,7 @@ from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve, with_name
 from clipmill.config.scales import with_scale
 from clipmill.config.train_config import TrainConfig
-from clipmill.contracts import Hook
+from clipmill.contracts import Hook, StepData
 from clipmill.data.loader import StepLoader
 from clipmill.distributed import World, join_world
 from clipmill.engine.loop import run_steps
@@ -34,6 +35,7 @@ from clipmill.hooks.throughput import Throughput
 from clipmill.hooks.train_metrics import MetricsHook
 from clipmill.images.crop import enough_side
 from clipmill.images.decode import is_large_jpeg
+from clipmill.interruption import Interrupted, interruptible, nothing_to_save
 from clipmill.options.base import RawOptions, resolved
 from clipmill.options.yaml_files import to_yaml
 from clipmill.recipes.lookup import find_recipe
@@ -163,14 +165,29 @@ class Trainer(ExitStack):
         world = self.world
         world.gather(None)  # every rank has read the checkpoint
         world.on_main(self._open_for_writing)
-        rescore_checkpoints(self.plan, self.parts, self.workspace, world)
         ending = self.enter_context(reported_launch(self.plan, self._step, self.workspace, world))
-        while True:
+        reason = self._prepare(lambda: rescore_checkpoints(self.plan, self.parts, self.workspace, world))
+        while not reason:
             with ExitStack() as phase:
                 ending.stop_reason = self._fit_phase(phase)
                 if ending.stop_reason or not self.plan.later:
                     return self._conclude(ending.stop_reason)
-            self._begin_next_phase()
+            reason = self._prepare(self._begin_next_phase)
+        ending.stop_reason = reason
+        return self._conclude(reason)
+
+    def _prepare(self, action: Callable[[], None]) -> str | None:
+        """Do work that comes before a phase's steps. Returns the reason to stop, if one cuts it short."""
+        try:
+            with nothing_to_save():
+                action()
+        except Interrupted as interruption:
+            if not self.world.all_raised(interruption):
+                raise
+            self.stop.note_work_left()
+            vars(self).pop("parts", None)  # they may be half built, or hold an earlier step
+            return str(interruption)
+        return None
 
     def _follow(self, plan: RunPlan) -> None:
         last, stop = plan.phase.last_step, plan.config.stop_after_step
@@ -202,10 +219,17 @@ class Trainer(ExitStack):
         if every := config.histogram_every_steps:
             watch = Histograms(parts.state.weights.parameters(), self.log_metrics, every, world.is_main)
             update = replace(update, watch=watch)
-        loader = StepLoader(plan.data.source, plan.sampler(world), parts.method.transform, plan.ramp)
+        loader = StepLoader(
+            plan.data.source, plan.sampler(world), parts.method.transform, plan.ramp, not plan.data.streams
+        )
+        rows = plan.split.micro_rows(world.rank)
         try:
-            with loader.stream(self.steps, plan.split.micro_rows(world.rank), config.workers, world.device) as data:
+            with loader.stream(self.steps, rows, config.workers, world.device, world.timeout) as own:
+                data = _begun_together(own, world)
                 reason = run_steps(parts.state, update, data, plan.schedule, hooks, world, plan.phase.last_step)
+        except Interrupted as interruption:  # on every rank, and the last finished step is saved
+            self.stop.note_work_left()
+            return str(interruption)
         except torch.OutOfMemoryError:
             raise ClipmillError(
                 f"A micro-batch of {plan.split.largest_micro_batch} does not fit in the GPU's memory. Pass "
@@ -336,7 +360,15 @@ class Trainer(ExitStack):
         tasks = list(zip(evaluators, plan.evaluation_cadences, strict=True))
         last_evaluated = plan.first_step if self.was_evaluated else None
         return EvaluationHook(
-            tasks, parts.evaluated_model, self.log_metrics, plan.phase.last_step, last_evaluated, best, illustrate
+            tasks,
+            parts.evaluated_model,
+            self.log_metrics,
+            plan.phase.last_step,
+            last_evaluated,
+            best,
+            world,
+            checkpoints.save_now,
+            illustrate,
         )
 
     def _has_large_jpegs(self) -> bool:
@@ -345,7 +377,11 @@ class Trainer(ExitStack):
         if config.scaled_decoding or data.streams:
             return False
         side = enough_side(self.parts.built.preprocess["size"], config.aug_cfg)
-        are_large = [is_large_jpeg(record.image, side) for record in spot_check(data.source, most=16)]
+        try:
+            records = interruptible(lambda: list(spot_check(data.source, most=16)))
+        except ClipmillError:  # the loader meets it too, and then every rank saves
+            return False
+        are_large = [is_large_jpeg(record.image, side) for record in records]
         return 4 * sum(are_large) > len(are_large)
 
     def _restore_best(self) -> tuple[int, float] | None:
@@ -353,14 +389,29 @@ class Trainer(ExitStack):
         return self.world.on_main(lambda: workspace.restore_best(metric) if workspace else None) if metric else None
 
     def _conclude(self, stop_reason: str | None) -> RunResult:
-        plan, state, total = self.plan, self.parts.state, self.plan.schedule.total_steps
-        if state.step == total:
-            leave_gallery(plan, self.parts, self.workspace, self.world, self.log_metrics)
+        plan, step, total = self.plan, self._step(), self.plan.schedule.total_steps
+        parts = getattr(self, "parts", None)
+        if parts and step == total:
+            leave_gallery(plan, parts, self.workspace, self.world, self.log_metrics)
         ending = f"Stopped ({stop_reason})" if stop_reason else "Finished"
-        message = f"{ending} at step {state.step:,} of {total:,}."
-        if state.damaged_samples:
-            message += f" {state.damaged_samples:,} damaged sample(s) were replaced."
+        message = f"{ending} at step {step:,} of {total:,}."
+        if parts and parts.state.damaged_samples:
+            message += f" {parts.state.damaged_samples:,} damaged sample(s) were replaced."
         if stop_reason:
             message += " The same command continues."
         log.info(message)
-        return RunResult(plan.folder.path, state.step, total, plan.folder.stores[0].path_of(state.step))
+        checkpoint: Place | None = plan.folder.stores[0].path_of(step)
+        if step == plan.first_step and plan.checkpoint:
+            checkpoint = plan.checkpoint.path
+        elif step == 0:
+            checkpoint = None
+        return RunResult(plan.folder.path, step, total, checkpoint)
+
+
+def _begun_together(data: Iterator[StepData], world: World) -> Iterator[StepData]:
+    """No vote comes before a launch's first step, so here the ranks learn whether each has its data."""
+    first: list[StepData] = []
+    world.on_all(lambda: first.extend(itertools.islice(data, 1)))
+    if first:
+        yield first.pop()
+    yield from data

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from clipmill.liveness import note_progress
 from clipmill.parallel import map_in_threads
 from clipmill.storage import disk
 from clipmill.storage.readers import ChunkReader
@@ -111,7 +112,9 @@ def publish_copy(source: Place, target: Place) -> None:
                 copy.write(part)
         else:
             with source.open("rb") as file:
-                shutil.copyfileobj(file, copy, 1 << 20)
+                while part := file.read(1 << 20):
+                    copy.write(part)
+                    note_progress()
 
 
 def publish_link(path: Place, target: Place) -> None:

@@ -22,6 +22,7 @@ from typing import BinaryIO
 import xxhash
 
 from clipmill.errors import InputError
+from clipmill.liveness import note_progress
 
 DEFAULT_GB = 50
 _FOLDER_NAME = "clipmill-shards-1"
@@ -114,6 +115,7 @@ class NodeCache:
             undo.callback(_discard, file, part)
             self._resize(file, size, size)
             for chunk in chunks():
+                note_progress()
                 written += len(chunk)
                 if written > size:
                     size = self._resize(file, written, written + written // 8)

@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple, TypeVar
 
 from clipmill.errors import ClipmillError, InputError
+from clipmill.interruption import pause_before_retry
+from clipmill.liveness import note_progress
 from clipmill.terminal import log
 
 T = TypeVar("T")
@@ -96,6 +98,7 @@ class Service:
                 for chunk in body:
                     start += len(chunk)
                     backoff.reset()
+                    note_progress()
                     yield chunk
                 if start < end:
                     raise TransientError("the answer ended early")
@@ -118,6 +121,7 @@ class Service:
                 raise
             else:
                 self.has_answered = True
+                note_progress()
                 return result
 
 
@@ -176,6 +180,7 @@ class _Backoff:
         if failing_for >= _SECONDS_BEFORE_A_WARNING and not self._warned:
             self._warned = True
             log.warning(f"{self._url} keeps failing ({error}); still trying.")
+        note_progress()  # retries have a deadline of their own, with a better message
         # Not the global generator, which augmentation seeds.
-        time.sleep(random.SystemRandom().uniform(0.5, 1) * self._pause)
+        pause_before_retry(random.SystemRandom().uniform(0.5, 1) * self._pause)
         self._pause = min(2 * self._pause, 2 if never_seen else _LONGEST_PAUSE)

@@ -122,7 +122,7 @@ class PanopticTask(RecognisedTask):
         def rank_own_share() -> tuple[list[list[int]], list[Damage]]:
             rows, damaged = [], []
             with (
-                load_in_order(reader.load, batches, config.workers, world.device) as loaded,
+                load_in_order(reader.load, batches, config.workers, world.device, timeout=world.timeout) as loaded,
                 progress(self.name, len(batches)) as advance,
             ):
                 for part in loaded:
