@@ -1,4 +1,5 @@
-# CLIPSelf's published settings for EVA02-B/16, on random grids. docs/regions.md has the variations.
+# CLIPSelf's published settings for EVA02-B/16, on random grids. For proposals, add --regions proposals and give
+# their file as --train-data. DenseVLM's release runs it with --det-image-size 512 --global-batch-size 64.
 #
 #   torchrun --nproc-per-node 8 -m clipmill train --config scale_configs/recipes/clipself.yaml
 name: clipself

@@ -1,6 +1,8 @@
 # DenseVLM's published settings for EVA02-B/16. The teacher is an EVA02-L/14-336 that CLIPSelf has tuned, and the
-# published classes are 204 things and 112 stuff. docs/regions.md says how to make the teacher.
+# published classes are 204 things and 112 stuff. The first command makes the teacher.
 #
+#   torchrun --nproc-per-node 8 -m clipmill train --config scale_configs/recipes/clipself.yaml --name teacher \
+#       --model EVA02-L-14-336 --pretrained merged2b_s6b_b61k --det-image-size 896 --alpha 0.95 --export open_clip
 #   torchrun --nproc-per-node 8 -m clipmill train --config scale_configs/recipes/densevlm.yaml
 name: densevlm
 recipe: densevlm

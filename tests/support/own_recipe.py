@@ -1,4 +1,4 @@
-"""A recipe in one file, with a flag, a loss and a head of its own. docs/extending.md shows the same."""
+"""A recipe in one file, with a flag, a loss and a head of its own."""
 
 import copy
 from dataclasses import replace
