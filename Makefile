@@ -20,8 +20,8 @@ test-slow: $(call needs,dev) .bench/peer
 
 # As root, with SLURM installed as in .ci/run. The tests share one cluster, so they run one at a time.
 test-cluster: $(call needs,dev) .minio/bin/minio
-	PATH="$$PATH:$(CURDIR)/.minio/bin" CLIPMILL_REQUIRE=minio,slurm \
-		tools/cluster/with-slurm.sh $(RUN) -m pytest -m "slurm or minio" $(ARGS)
+	PATH="$$PATH:$(CURDIR)/.minio/bin" CLIPMILL_REQUIRE=minio,netns,slurm \
+		tools/cluster/with-slurm.sh $(RUN) -m pytest -m "slurm or minio or netns" $(ARGS)
 
 test-gpu: $(call needs,dev)
 	$(RUN) -c "import torch; assert torch.cuda.is_available(), 'there is no GPU to test on'"

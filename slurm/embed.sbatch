@@ -18,21 +18,25 @@ set -euo pipefail
 python=${CLIPMILL_PYTHON:-python}
 command=${CLIPMILL_COMMAND:-embed}
 nodes=$SLURM_JOB_NUM_NODES
-ranks_per_node=${SLURM_GPUS_ON_NODE:-1}
+allocation=$("$python" -m clipmill.cluster.allocation)
+read -r ranks_per_node head_address <<<"$allocation"
+if [[ ${SLURM_GPUS:-}${SLURM_GPUS_PER_TASK:-} ]]; then  # srun would not give each node the GPUs of its ranks
+    unset SLURM_GPUS SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK
+    export SLURM_GPUS_PER_NODE=$ranks_per_node
+fi
 ulimit -n "$(ulimit -Hn)" || true  # a rank keeps a connection to every other
 
 # When a task ends, the others get a minute to say which one it was.
 srun=(srun --export=ALL --kill-on-bad-exit=0 --wait=60 --nodes="$nodes")
 if [[ ${CLIPMILL_LAUNCHER:-torchrun} == srun ]]; then
+    export MASTER_ADDR=${MASTER_ADDR:-$head_address}
     launch=("${srun[@]}" --ntasks=$((nodes * ranks_per_node)) --ntasks-per-node="$ranks_per_node"
         --cpus-per-task=$((SLURM_CPUS_ON_NODE / ranks_per_node)) "$python" -m clipmill "$command" "$@")
 else
-    head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
     export PYTHON_EXEC=$python
     launch=("${srun[@]}" --ntasks="$nodes" --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE"
-        "$python" -m torch.distributed.run --nnodes="$nodes" --nproc-per-node="$ranks_per_node"
-        --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-conf=read_timeout=600
-        --rdzv-endpoint="$head_node:$((20000 + SLURM_JOB_ID % 10000))"
+        "$python" -m clipmill.cluster.torchrun --nnodes="$nodes" --nproc-per-node="$ranks_per_node"
+        --master-addr="$head_address" --master-port=$((20000 + SLURM_JOB_ID % 10000))
         -m -- clipmill "$command" "${@//\$/\$\$}")  # torchrun reads $$ as $, and fills in $local_rank
 fi
 

@@ -7,6 +7,7 @@
 # Finished shards are kept, so near its time limit, or when it is preempted, the job simply requeues itself.
 #SBATCH --job-name=clipmill-reshard
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@60

@@ -6,6 +6,7 @@
 # Five minutes before its time limit, or when it is preempted, the job saves and requeues itself.
 #SBATCH --job-name=clipmill
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@300
@@ -15,23 +16,25 @@ set -euo pipefail
 
 python=${CLIPMILL_PYTHON:-python}
 nodes=$SLURM_JOB_NUM_NODES
-ranks_per_node=${SLURM_GPUS_ON_NODE:-1}
+allocation=$("$python" -m clipmill.cluster.allocation)
+read -r ranks_per_node head_address <<<"$allocation"
+if [[ ${SLURM_GPUS:-}${SLURM_GPUS_PER_TASK:-} ]]; then  # srun would not give each node the GPUs of its ranks
+    unset SLURM_GPUS SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK
+    export SLURM_GPUS_PER_NODE=$ranks_per_node
+fi
 ulimit -n "$(ulimit -Hn)" || true  # a rank keeps a connection to every other
 
 # When a task ends, the others get a minute to say which one it was.
 srun=(srun --export=ALL --kill-on-bad-exit=0 --wait=60 --nodes="$nodes")
 if [[ ${CLIPMILL_LAUNCHER:-torchrun} == srun ]]; then
+    export MASTER_ADDR=${MASTER_ADDR:-$head_address}
     launch=("${srun[@]}" --ntasks=$((nodes * ranks_per_node)) --ntasks-per-node="$ranks_per_node"
         --cpus-per-task=$((SLURM_CPUS_ON_NODE / ranks_per_node)) "$python" -m clipmill train "$@")
 else
-    head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
     export PYTHON_EXEC=$python
-    # torchrun kills its ranks this many seconds after passing SIGTERM on, whether or not they have saved.
-    export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600
     launch=("${srun[@]}" --ntasks="$nodes" --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE"
-        "$python" -m torch.distributed.run --nnodes="$nodes" --nproc-per-node="$ranks_per_node"
-        --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-conf=read_timeout=600
-        --rdzv-endpoint="$head_node:$((20000 + SLURM_JOB_ID % 10000))"
+        "$python" -m clipmill.cluster.torchrun --nnodes="$nodes" --nproc-per-node="$ranks_per_node"
+        --master-addr="$head_address" --master-port=$((20000 + SLURM_JOB_ID % 10000))
         -m -- clipmill train "${@//\$/\$\$}")  # torchrun reads $$ as $, and fills in $local_rank
 fi
 

@@ -39,6 +39,7 @@ settings.load_profile("quick")
 def pytest_runtest_setup(item):
     """A marker that CLIPMILL_REQUIRE names may not skip."""
     present = {"cuda": torch.cuda.is_available(), "minio": shutil.which("minio"), "slurm": os.getenv("SLURM_TEST_DIR")}
+    present["netns"] = present["slurm"]  # with-slurm.sh runs as root, and keeps its mounts to itself
     for name, found in present.items():
         if item.get_closest_marker(name) and not found:
             (pytest.fail if name in os.getenv("CLIPMILL_REQUIRE", "").split(",") else pytest.skip)(f"needs {name}")

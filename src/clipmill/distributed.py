@@ -1,5 +1,6 @@
 """The ranks of a job, and every collective that they use. One process is a world of size one."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from clipmill.cluster.network import describe_connecting, explaining_gloo_errors, find_interface, using_interface
 from clipmill.cluster.rendezvous import meet
 from clipmill.cluster.watchdog import Watchdog
 from clipmill.distributed_env import RankInfo, rank_from_env
@@ -180,11 +182,17 @@ def join_world(
             meeting = meet(place, timeout)
             watchdog = Watchdog(meeting.for_watchdog, place, device, timeout)
             watch.enter_context(watchdog.watching())
+            watch.enter_context(using_interface(meeting.interface))
             backend = backend or ("nccl" if device.type == "cuda" else "gloo")
-            dist.init_process_group(
-                backend, store=meeting.for_groups, rank=place.rank, world_size=place.size, timeout=LONGEST_WAIT
-            )
-        host_group = new_host_group()
+            with watchdog.timed(describe_connecting()), explaining_gloo_errors():
+                dist.init_process_group(
+                    backend, store=meeting.for_groups, rank=place.rank, world_size=place.size, timeout=LONGEST_WAIT
+                )
+        else:
+            master = os.environ.get("MASTER_ADDR", "")
+            watch.enter_context(using_interface(find_interface(master, _gather_in_callers_group)))
+        with watchdog.timed(describe_connecting()) if watchdog else nullcontext(), explaining_gloo_errors():
+            host_group = new_host_group()
         if watchdog:
             watchdog.follow(dist.group.WORLD, host_group)
         yield World(device, dist.get_rank(), dist.get_world_size(), host_group, watchdog, timeout)
@@ -203,6 +211,12 @@ def split_evenly(rows: range, parts: int) -> list[range]:
     length, extra = divmod(len(rows), parts)
     starts = [rows.start + part * length + min(part, extra) for part in range(parts + 1)]
     return [range(starts[part], starts[part + 1]) for part in range(parts)]
+
+
+def _gather_in_callers_group(text: str) -> list[str]:
+    texts = [text] * dist.get_world_size()
+    dist.all_gather_object(texts, text)
+    return texts
 
 
 def _padded(rows: Tensor, count: int) -> Tensor:

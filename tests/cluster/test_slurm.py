@@ -11,6 +11,7 @@ import pytest
 from clipmill.cli import main
 from clipmill.cluster.submission import shipped_script
 from clipmill.options.yaml_files import read_options
+from tests.support.batch_scripts import PYTHON, program
 from tests.support.samples import pair_shards
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
@@ -118,14 +119,38 @@ def test_bare_srun_trains_and_a_crashing_job_is_requeued_a_limited_number_of_tim
     options = "--launcher=srun", "--max-failures=1", "--script=edited", "--sbatch=--comment=mine"
     job = submit(runs.words(save_every_steps=1), *options)
     job.assert_ends("FAILED", restarts=1)
-    assert job.log.count("rank 1 (on n2) died") == 2
+    assert job.log.count("rank 1 (on host2) died") == 2
     assert job.log.count("step 1/") == 1
     assert "over 2 rank(s)" in job.log
     assert "Comment=mine clipmill-failures=1" in slurm("scontrol", "show", "job", job.id)
 
 
+@pytest.mark.parametrize(
+    ("options", "ranks", "megabytes"),
+    [
+        (["--gpus-per-node=4"], 4, 4000),
+        (["--gres=gpu:2", "--mem=500"], 2, 500),
+        (["--gpus=6"], 3, 4000),
+        (["--gpus-per-task=1", "--ntasks-per-node=2"], 2, 4000),
+    ],
+)
+def test_sbatch_alone_gets_the_ranks_that_were_asked_for_and_the_nodes_memory(
+    submit, tmp_path, options, ranks, megabytes
+):
+    # In place of torchrun, each node says how many ranks it would start and which GPUs they would see.
+    noting = 'echo "$4 with $CUDA_VISIBLE_DEVICES"'
+    python = program(tmp_path / "noting", f'[[ $2 == clipmill.cluster.torchrun ]] || exec "{PYTHON}" "$@"; {noting}')
+    words = ["sbatch", "--parsable", "--nodes=2", f"--export=ALL,CLIPMILL_PYTHON={python}", *options]
+    job = SlurmJob(slurm(*words, shipped_script("train")))
+    job.assert_ends("COMPLETED", restarts=0)
+    nodes = re.findall(r"--nproc-per-node=(\d+) with (\S+)", job.log)
+    assert [int(count) for count, _ in nodes] == [ranks, ranks], job.log
+    assert all(len(gpus.split(",")) >= ranks for _, gpus in nodes), job.log
+    assert f"mem={2 * megabytes}M" in job["TRES"]
+
+
 def test_wrong_input_is_not_tried_again(submit, runs, tmp_path):
-    job = submit(runs.words(train_data=tmp_path / "absent"))
+    job = submit(runs.words(train_data=tmp_path / "absent"), "--sbatch=--mem-per-cpu=10")
     job.assert_ends("FAILED", restarts=0)
     assert job["ExitCode"] == "2:0"
     assert "absent" in job.log

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -11,6 +10,7 @@ from torch.distributed.run import get_args_parser
 
 from clipmill.cli import main
 from clipmill.cluster.submission import seconds_of, shipped_script
+from tests.support.batch_scripts import launched_by, noting_python, program
 
 AWKWARD = [
     "two words",
@@ -32,33 +32,20 @@ def script_of(capsys):
     return dry_run
 
 
-def program(path, source):
-    path.write_text(f"#!/bin/bash\n{source}\n")
-    path.chmod(0o755)
-    return path
-
-
 @pytest.mark.parametrize("launcher", ["torchrun", "srun"])
 def test_every_argument_reaches_the_ranks_as_typed(script_of, tmp_path, monkeypatch, launcher):
-    python = program(tmp_path / "my python", r'printf "%s\0" "$0" "$@"')
-    program(tmp_path / "scontrol", "echo n1; echo n2")
-    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setattr(sys, "executable", str(noting_python(tmp_path)))
     words = [*TRAIN, *(word for text in AWKWARD for word in ("--description", text))]
     script = script_of("--nodes", 2, "--launcher", launcher, "--", *words)
     assert [line for line in script.splitlines() if line.startswith("#SBATCH --nodes")] == ["#SBATCH --nodes=2"]
 
-    job = {"SLURM_JOB_ID": "5", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_GPUS_ON_NODE": "8"}
-    job |= {"SLURM_CPUS_ON_NODE": "64", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    output = subprocess.check_output(["bash", "-c", script], env=job, cwd=tmp_path)
-    supervisor, *called = output.decode().split("\0")[:-1]
-    task = called[called.index(str(python)) + 1 :]
+    srun, task = launched_by(script, tmp_path)
     if launcher == "torchrun":
         torchrun = get_args_parser().parse_args(task[2:])
-        assert (torchrun.nnodes, torchrun.nproc_per_node, torchrun.rdzv_endpoint) == ("2", "8", "n1:20005")
+        assert (torchrun.nnodes, torchrun.nproc_per_node, torchrun.master_addr) == ("2", "4", "host1")
         task = ["-m", torchrun.training_script, *macros.substitute(torchrun.training_script_args, "0")]
     else:
-        assert {"--ntasks=16", "--ntasks-per-node=8", "--cpus-per-task=8"} <= set(called)
-    assert supervisor == str(python)
+        assert {"--ntasks=8", "--ntasks-per-node=4", "--cpus-per-task=16"} <= set(srun)
     assert task == ["-m", "clipmill", *words]
     assert not (tmp_path / "run").exists()
 
@@ -85,6 +72,18 @@ def test_an_edited_script_keeps_its_lines_and_its_gpus(script_of, tmp_path):
     assert lines.index("#SBATCH --gres=gpu:4") < lines.index("#SBATCH --account=a") < lines.index("module load cuda")
     assert not any(line.startswith("#SBATCH --gpus") for line in lines)
     assert "#SBATCH --gpus" not in script_of("--gpus-per-node", 0, "--", *TRAIN)
+
+
+def test_a_job_on_whole_nodes_asks_for_all_their_memory_unless_the_user_asks_otherwise(script_of, monkeypatch):
+    def memory(*words):
+        return [line for line in script_of(*words).splitlines() if line.startswith("#SBATCH --mem")]
+
+    assert memory("--", *TRAIN) == ["#SBATCH --mem=0"]
+    assert memory("--", "reshard", "-i", "a", "-o", "b") == ["#SBATCH --mem=0"]
+    assert memory("--sbatch=--mem-per-gpu=9G", "--", *TRAIN) == ["#SBATCH --mem-per-gpu=9G"]
+    assert memory("--sbatch=--mem-bind=local", "--", *TRAIN) == ["#SBATCH --mem=0", "#SBATCH --mem-bind=local"]
+    monkeypatch.setenv("SBATCH_MEM_PER_CPU", "2G")
+    assert memory("--", *TRAIN) == []
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
         "CLIPMILL_PYTHON": sys.executable,
         "CLIPMILL_LAUNCHER": arguments.launcher,
         "CLIPMILL_MAX_FAILURES": (arguments.max_failures or 0) if command == "doctor" else arguments.max_failures,
+        "CLIPMILL_RANKS_PER_NODE": 1 if arguments.gpus_per_node == 0 else None,
         "CLIPMILL_COMMAND": command if command in _FILL_A_STORE else None,
     }
     if command == "doctor":

@@ -12,22 +12,24 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from clipmill.cluster.network import find_interface
 from clipmill.distributed_env import RankInfo
 from clipmill.errors import ClipmillError, InputError, first_line
 
 _PORTS = range(15000, 30000)  # below those that Linux hands out to clients
 _ADVICE = (
     "Check that every node started the same command with the same number of ranks, and that it can reach that "
-    "port. If they are only slow to start, raise --rank-timeout."
+    "port. Under srun, MASTER_ADDR sets another address. If they are only slow to start, raise --rank-timeout."
 )
 
 
 @dataclass(frozen=True)
-class Stores:
+class Meeting:
     """Two connections to the job's store, because a blocking call on one holds up all others."""
 
     for_groups: dist.Store
     for_watchdog: dist.Store
+    interface: str | None  # the network interface that routes to the other nodes
 
 
 def master_address() -> tuple[str, int]:
@@ -44,7 +46,7 @@ def master_address() -> tuple[str, int]:
     return host, int(port)
 
 
-def meet(place: RankInfo, timeout: float) -> Stores:
+def meet(place: RankInfo, timeout: float) -> Meeting:
     """The rendezvous: return once every rank has joined."""
     if not 0 <= place.rank < place.size:
         raise InputError("RANK must be a number from 0 to WORLD_SIZE - 1. Correct them, or unset both to run alone.")
@@ -56,6 +58,8 @@ def meet(place: RankInfo, timeout: float) -> Stores:
         _await_server(host, port, deadline)
         stores = [dist.TCPStore(host, port, timeout=timedelta(seconds=max(timeout, 60))) for _ in range(2)]
         attempt = _await_ranks(stores[0], place, deadline)
+        for_groups, for_watchdog = (dist.PrefixStore(attempt, store) for store in stores)
+        interface = find_interface(host, functools.partial(_exchange_addresses, for_groups, place))
     except TimeoutError as absent:
         raise ClipmillError(
             f"Rank {place.rank} of {place.size} waited {timeout:g} s at {host}:{port}, and {absent}. {_ADVICE}"
@@ -64,7 +68,7 @@ def meet(place: RankInfo, timeout: float) -> Stores:
         raise ClipmillError(
             f"Rank 0 left {host}:{port} before all {place.size} ranks had connected. {_ADVICE}"
         ) from None
-    return Stores(*(dist.PrefixStore(attempt, store) for store in stores))
+    return Meeting(for_groups, for_watchdog, interface)
 
 
 def name_ranks(names: list[str], most: int = 8) -> str:
@@ -124,6 +128,12 @@ def _await_ranks(store: dist.Store, place: RankInfo, deadline: float) -> str:
             present = set(map(int, store.get(f"{attempt}/present").split()))
             absent = [rank for rank in range(place.size) if rank not in present] or absent
     raise TimeoutError(f"{name_ranks(list(map(str, absent)))} never connected")
+
+
+def _exchange_addresses(store: dist.Store, place: RankInfo, own: str) -> list[str]:
+    """Only the ranks that have no address yet read the others', so that the traffic stays small."""
+    store.set(f"address/{place.rank}", own)
+    return [] if own else [text.decode() for text in store.multi_get([f"address/{r}" for r in range(place.size)])]
 
 
 def _polls(deadline: float) -> Iterator[None]:

@@ -15,6 +15,7 @@ _INHERITED = re.compile(
     r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+|SRUN_CPUS_PER_TASK"
     r"|SLURM_(STEP|PTY|ARRAY|CPU|MEM|GPU|NTASKS|NPROCS|TRES|RESTART)\w*"
 )
+_ALL_MEMORY = "#SBATCH --mem=0"
 
 
 def shipped_script(command: str) -> Path:
@@ -54,6 +55,8 @@ def asks_for_gpus(script: str, options: Sequence[str]) -> bool:
 def fill_in(script: str, options: Sequence[str], variables: Mapping[str, str], arguments: Sequence[str]) -> str:
     """The script, with sbatch's options, variables and its arguments put in ahead of its first command."""
     lines = script.split("\n")
+    if _asks_for_memory(lines, options):
+        lines = [line for line in lines if line != _ALL_MEMORY]
     first_command = next(number for number, line in enumerate(lines) if line.strip()[:1] not in ("", "#"))
     filled = [
         "# Filled in by `clipmill submit`. Later options override earlier ones.",
@@ -93,6 +96,13 @@ def seconds_of(limit: str) -> int | None:
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     return 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False)) or None
+
+
+def _asks_for_memory(lines: Sequence[str], options: Sequence[str]) -> bool:
+    """In another way than the scripts do. sbatch refuses two ways at once, and a directive overrides its variables."""
+    directives = [line for line in lines if line.startswith("#SBATCH") and line != _ALL_MEMORY]
+    in_options = any(re.search(r"--mem(-per-[cg]pu)?[= ]", text) for text in (*directives, *options))
+    return in_options or any(name.startswith("SBATCH_MEM_PER_") for name in os.environ)
 
 
 def _directive(option: str) -> str:

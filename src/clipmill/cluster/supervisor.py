@@ -33,7 +33,7 @@ class SlurmJob:
         return cls(os.environ["SLURM_JOB_ID"])
 
     def field(self, name: str) -> str:
-        text = _call_slurm("squeue", "--noheader", "--states=all", f"--jobs={self.id}", f"--Format={name}:1024").strip()
+        text = call_slurm("squeue", "--noheader", "--states=all", f"--jobs={self.id}", f"--Format={name}:1024").strip()
         return "" if text in ("(null)", "N/A", "None") else text
 
     def failures(self) -> int:
@@ -42,11 +42,11 @@ class SlurmJob:
     def record(self, failures: int) -> None:
         if failures != self.failures():
             comment = f"{_FAILURES.sub('', self.field('Comment'))} clipmill-failures={failures}".strip()
-            _call_slurm("scontrol", "update", f"JobId={self.id}", f"Comment={comment}")
+            call_slurm("scontrol", "update", f"JobId={self.id}", f"Comment={comment}")
 
     def requeue(self, failures: int) -> None:
         self.record(failures)
-        _call_slurm("scontrol", "requeue", self.id)
+        call_slurm("scontrol", "requeue", self.id)
 
 
 def supervise(command: Sequence[str], max_failures: int, *, requeue_when_warned: bool) -> int:
@@ -103,7 +103,7 @@ def _requeue_if_due(job: SlurmJob, earlier_failures: int, max_failures: int, *, 
         log.info(f"Job {job.id} has failed {failures} time(s) in a row, and is not requeued.")
 
 
-def _call_slurm(*command: str) -> str:
+def call_slurm(*command: str) -> str:
     # These would make squeue filter or format its answer.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     for pause in (*_PAUSES, 0):
