@@ -1,5 +1,7 @@
 import os
 
+from tests.support.nowhere import NOWHERE
+
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="dummy",
@@ -7,11 +9,14 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-    AWS_ENDPOINT_URL="http://127.0.0.1:1",  # until a fixture has started a server
+    AWS_ENDPOINT_URL=NOWHERE,  # until a fixture has started a server
+    STORAGE_EMULATOR_HOST=NOWHERE,
+    NO_GCE_CHECK="true",
     NO_PROXY="127.0.0.1,localhost",
     no_proxy="127.0.0.1,localhost",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL=NOWHERE,
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",
 )
@@ -40,6 +45,7 @@ def pytest_runtest_setup(item):
     """A marker that CLIPMILL_REQUIRE names may not skip."""
     present = {"cuda": torch.cuda.is_available(), "minio": shutil.which("minio"), "slurm": os.getenv("SLURM_TEST_DIR")}
     present["netns"] = present["slurm"]  # with-slurm.sh runs as root, and keeps its mounts to itself
+    present["azurite"] = shutil.which("azurite-blob")
     for name, found in present.items():
         if item.get_closest_marker(name) and not found:
             (pytest.fail if name in os.getenv("CLIPMILL_REQUIRE", "").split(",") else pytest.skip)(f"needs {name}")

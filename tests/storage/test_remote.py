@@ -15,17 +15,9 @@ from clipmill.storage.lock import exclusive_use
 from clipmill.storage.service import ChangedError
 from clipmill.storage.urls import Url
 from tests.support.processes import Job
-from tests.support.proxy import Proxy
 
 DATA = random.Random(0).randbytes(700_000)
 BOTH_SERVERS = pytest.mark.parametrize("server", ["moto", pytest.param("minio", marks=pytest.mark.minio)])
-
-
-@pytest.fixture
-def proxy(bucket, monkeypatch):
-    with Proxy(bucket.endpoint) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
-        yield proxy
 
 
 @BOTH_SERVERS

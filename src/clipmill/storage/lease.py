@@ -1,6 +1,7 @@
 """A lock for a folder in a bucket, where nothing notices that its holder has died.
 
-The holder rewrites a small object every few seconds. One that stands still is a dead job's.
+The holder rewrites a small object every few seconds. One that stands still is a dead job's. Each write is on the
+condition that the object is still as it was read, so of two jobs that start together only one gets through.
 """
 
 import contextlib
@@ -28,30 +29,33 @@ class _Holder(NamedTuple):
     renewed: float
 
 
+class _Seen(NamedTuple):
+    holder: _Holder | None
+    version: str | None  # None if there is no object
+
+
 class Lease:
     def __init__(self, folder: Url) -> None:
         self._folder = folder
         self._file = folder / ".lock"
         self._token = secrets.token_hex(8)
+        self._lost_to: _Holder | None = None
         self._released = threading.Event()
         self._renewing = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def acquire(self) -> None:
-        if (earlier := self._read()) and not _has_died_here(earlier):
-            log.info(f"{self._folder} is locked; waiting to see whether that job is alive")
-            for _ in range(_MISSED_RENEWALS):
-                time.sleep(RENEWAL_SECONDS)
-                if not (now := self._read()):
-                    break
-                if now != earlier:
-                    raise InputError(f"{self._in_use_by(now)}. Stop it, or choose another name.")
-        self._write()
+        free = self._wait_until_free()
+        was_conditional = self._write(free)
+        self._confirm()
+        # Some stores ignore conditions, and so accept a stale one. There the last writer wins, once all have written.
+        if not was_conditional or self._write_if(free):
+            time.sleep(RENEWAL_SECONDS)
+            self._confirm()
         self._renewing.start()
 
     def check(self) -> None:
-        """Raises if another job has taken over: one that started at the same moment, or while this one was frozen."""
-        if (now := self._read()) and now.token != self._token:
-            raise ClipmillError(f"{self._in_use_by(now)}, so this one stops writing there.")
+        """Raises if another job has taken over, as it may while this one is frozen or cut off from the store."""
+        self._read_own()
 
     def release(self) -> None:
         self._released.set()
@@ -61,22 +65,66 @@ class Lease:
                 self.check()
                 self._file.unlink()
 
+    def _wait_until_free(self) -> _Seen:
+        earlier = self._read()
+        if not earlier.holder or _has_died_here(earlier.holder):
+            return earlier
+        log.info(f"{self._folder} is locked; waiting to see whether that job is alive")
+        for _ in range(_MISSED_RENEWALS):
+            time.sleep(RENEWAL_SECONDS)
+            now = self._read()
+            if not now.holder:
+                return now
+            if now.holder != earlier.holder:
+                raise self._refusal(now.holder)
+        return earlier
+
+    def _confirm(self) -> None:
+        holder = self._read().holder
+        if not holder:
+            raise ClipmillError(f"{self._file} was deleted as this job took it. Run the same command again.")
+        if holder.token != self._token:
+            raise self._refusal(holder)
+
     def _keep_renewing(self) -> None:
-        while not self._released.wait(RENEWAL_SECONDS):
+        while not self._released.wait(RENEWAL_SECONDS) and not self._lost_to:
             with contextlib.suppress(OSError, ClipmillError):  # the job's own writes report these
-                self.check()
-                self._write()
+                self._write(self._read_own())
 
-    def _write(self) -> None:
-        holder = _Holder(socket.gethostname(), os.getpid(), self._token, time.time())
-        publish_text(self._file, json.dumps(holder._asdict()))
+    def _read_own(self) -> _Seen:
+        seen = self._read()
+        if seen.holder and seen.holder.token != self._token:
+            self._lost_to = seen.holder  # for good: that job may write, finish and delete its lock
+        if self._lost_to:
+            raise ClipmillError(f"{self._in_use_by(self._lost_to)}, so this one stops writing there.")
+        return seen
 
-    def _read(self) -> _Holder | None:
+    def _write(self, seen: _Seen) -> bool:
+        """Unless the object has changed since it was seen. Returns whether the store itself saw to that."""
+        if self._write_if(seen) or self._read().version != seen.version:
+            return True
+        publish_text(self._file, self._text())  # the store refuses conditions
+        return False
+
+    def _write_if(self, seen: _Seen) -> bool:
+        return self._file.service.write_if(self._file.text, self._text().encode(), seen.version)
+
+    def _text(self) -> str:
+        return json.dumps(_Holder(socket.gethostname(), os.getpid(), self._token, time.time())._asdict())
+
+    def _read(self) -> _Seen:
         try:
-            stored = json.loads(self._file.read_bytes())
-            return _Holder(*(stored[name] for name in _Holder._fields))
-        except (FileNotFoundError, ValueError, KeyError, TypeError):  # a local run's lock may have been copied here
-            return None
+            data, version = self._file.service.read_current(self._file.text)
+        except FileNotFoundError:
+            return _Seen(None, None)
+        try:
+            stored = json.loads(data)
+            return _Seen(_Holder(*(stored[name] for name in _Holder._fields)), version)
+        except (ValueError, KeyError, TypeError):  # a local run's lock may have been copied here
+            return _Seen(None, version)
+
+    def _refusal(self, holder: _Holder) -> InputError:
+        return InputError(f"{self._in_use_by(holder)}. Stop it, or choose another name.")
 
     def _in_use_by(self, holder: _Holder) -> str:
         return f"{self._folder} is in use by another job (process {holder.process} on {holder.host})"

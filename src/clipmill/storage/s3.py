@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import cache, partial
@@ -15,30 +15,19 @@ from typing import TYPE_CHECKING, Any, BinaryIO, cast
 import boto3
 import botocore.exceptions as faults
 import botocore.session
-import urllib3
 from botocore import UNSIGNED
 from botocore.config import Config
-from botocore.parsers import ResponseParserError
-from botocore.utils import parse_timestamp
+from botocore.credentials import CredentialProvider, CredentialResolver
+from botocore.utils import conditionally_calculate_md5, parse_timestamp
 from s3transfer.futures import TransferFuture
 from s3transfer.manager import TransferConfig, TransferManager
 
-from clipmill.errors import ClipmillError, InputError, first_line
+from clipmill.errors import InputError, first_line
 from clipmill.storage.readers import ChunkReader
+from clipmill.storage.s3_credentials import LastingCredentials
+from clipmill.storage.s3_errors import PastTheEndError, RefusedError, explained
 from clipmill.storage.s3_small import SmallObjects
-from clipmill.storage.service import (
-    CHUNK_BYTES,
-    REQUESTS_IN_FLIGHT,
-    TRANSIENT_STATUSES,
-    Entry,
-    Service,
-    Status,
-    TransientError,
-    UnreachableError,
-    forbidden,
-    missing,
-    split_address,
-)
+from clipmill.storage.service import CHUNK_BYTES, REQUESTS_IN_FLIGHT, Entry, Service, Status, missing, split_address
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -50,41 +39,42 @@ _QUEUED_CHUNK_BYTES = 2 << 20
 _QUEUED_CHUNKS = 4
 _PARTS_IN_FLIGHT = 4
 _COPIED_PART_BYTES = 1 << 30
-_TRANSIENT_CODES = ("SlowDown", "RequestTimeout", "InternalError", "Throttling", "IncompleteBody", "BadDigest")
-_CREDENTIAL_CODES = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId")
-_CUT_CONNECTIONS = (
-    *(faults.HTTPClientError, faults.IncompleteReadError, faults.CredentialRetrievalError),
-    *(urllib3.exceptions.HTTPError, ResponseParserError, ConnectionError),
-)
-_WHERE_CREDENTIALS_ARE = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
-
-
-class _PastTheEndError(Exception):
-    pass
 
 
 class S3(Service):
-    def __init__(self) -> None:
+    def __init__(self, credentials: LastingCredentials | None = None) -> None:
         anonymous = os.environ.get("AWS_NO_SIGN_REQUEST", "").lower() in ("1", "yes", "true")
-        settings = Config(
-            retries={"total_max_attempts": 1},  # ours also cover the bodies
-            connect_timeout=10,
-            read_timeout=60,
-            max_pool_connections=4 * REQUESTS_IN_FLIGHT,
-            signature_version=UNSIGNED if anonymous else None,
-        )
+        self._credentials = credentials or LastingCredentials()
         try:
             session = botocore.session.get_session()
             session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
+            session.register_component("credential_provider", CredentialResolver([_Provider(self._credentials)]))
+            settings = Config(
+                retries={"total_max_attempts": 1},  # ours also cover the bodies
+                connect_timeout=10,
+                read_timeout=60,
+                max_pool_connections=4 * REQUESTS_IN_FLIGHT,
+                signature_version=UNSIGNED if anonymous else None,
+                **_checksum_settings(session),
+            )
             self.client = boto3.Session(botocore_session=session).client("s3", config=settings)
         except (faults.BotoCoreError, ValueError) as error:
             raise InputError(f"The AWS settings are wrong: {first_line(error)}") from None
+        for operation in ("PutObject", "UploadPart"):  # every store checks Content-MD5, and Object Lock demands it
+            self.client.meta.events.register(f"before-call.s3.{operation}", conditionally_calculate_md5)
         self._small_objects = cache(partial(SmallObjects, session, self.client, anonymous=anonymous))
+
+    def after_fork(self) -> "S3":
+        return S3(LastingCredentials(self._credentials))
 
     def read_small(self, url: str) -> bytes:
         bucket, key = split_address(url)
-        with _explained(url):
-            data = self._small_objects(bucket).read(key) if self.has_answered else None
+
+        def attempt() -> bytes | None:
+            with self._explained(url):
+                return self._small_objects(bucket).read(key)
+
+        data = self.retry(url, attempt) if self.has_answered else None
         return super().read_small(url) if data is None else data
 
     def call(self, operation: str, url: str, **arguments: object) -> _Answer:
@@ -94,7 +84,7 @@ class S3(Service):
         def attempt() -> _Answer:
             if "Body" in arguments:
                 cast(BinaryIO, arguments["Body"]).seek(0)
-            with _explained(url):
+            with self._explained(url):
                 return getattr(self.client, operation)(**arguments)
 
         return self.retry(url, attempt)
@@ -130,15 +120,15 @@ class S3(Service):
     def request_bytes(self, url: str, start: int, end: int | None) -> tuple[Status, Iterator[bytes]]:
         bucket, key = split_address(url)
         try:
-            with _explained(url):
+            with self._explained(url):
                 span = f"bytes={start}-{'' if end is None else end - 1}"
                 answer = self.client.get_object(Bucket=bucket, Key=key, Range=span)
-        except _PastTheEndError:
+        except PastTheEndError:
             answer = self.call("head_object", url)
             return _status(answer, answer["ContentLength"]), iter(())
 
         def body() -> Iterator[bytes]:
-            with _explained(url), closing(answer["Body"]):
+            with self._explained(url), closing(answer["Body"]):
                 yield from answer["Body"].iter_chunks(CHUNK_BYTES)
 
         size = answer["ContentRange"].rpartition("/")[2] if "ContentRange" in answer else answer["ContentLength"]
@@ -167,6 +157,15 @@ class S3(Service):
         with self._transfer_manager(_COPIED_PART_BYTES) as manager:
             manager.copy({"Bucket": bucket, "Key": key}, *split_address(target)).result()
 
+    def write_if(self, url: str, data: bytes, version: str | None) -> bool:
+        # Without quotes: AWS takes both spellings, and some other stores only this one.
+        condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+        try:
+            self.call("put_object", url, Body=io.BytesIO(data), **condition)
+        except (RefusedError, FileNotFoundError):
+            return False
+        return True
+
     def delete(self, url: str) -> None:
         self.call("delete_object", url)
 
@@ -177,6 +176,9 @@ class S3(Service):
             for upload in self.call("list_multipart_uploads", url, Delimiter="/").get("Uploads", ()):
                 self.call("abort_multipart_upload", f"s3://{bucket}/{upload['Key']}", UploadId=upload["UploadId"])
 
+    def _explained(self, url: str) -> AbstractContextManager[None]:
+        return explained(url, self._credentials, has_answered=self.has_answered)
+
     def _transfer_manager(self, part_bytes: int) -> TransferManager:
         config = TransferConfig(
             multipart_threshold=part_bytes,
@@ -185,6 +187,14 @@ class S3(Service):
             max_in_memory_upload_chunks=_PARTS_IN_FLIGHT,
         )
         return TransferManager(_RetryClient(self), config)
+
+
+class _Provider(CredentialProvider):
+    def __init__(self, credentials: LastingCredentials) -> None:
+        self._credentials = credentials
+
+    def load(self) -> LastingCredentials:
+        return self._credentials
 
 
 class _RetryClient:
@@ -247,6 +257,13 @@ class _QueueWriter(io.RawIOBase):
         self._pending.clear()
 
 
+def _checksum_settings(session: botocore.session.Session) -> dict[str, str]:
+    """Unless the user says otherwise. Several stores reject boto3's default, a checksum that trails the body."""
+    profile = session.get_scoped_config()
+    names = ("request_checksum_calculation", "response_checksum_validation")
+    return {name: os.environ.get(f"AWS_{name.upper()}") or profile.get(name, "when_required") for name in names}
+
+
 def _parse_time(text: str) -> datetime:
     """botocore's own parser takes most of the time of a listing."""
     with suppress(ValueError, AttributeError):
@@ -257,34 +274,3 @@ def _parse_time(text: str) -> datetime:
 def _status(answer: _Answer, size: int) -> Status:
     # Whole seconds, since a listing may be more exact than a header.
     return Status(size, int(answer["LastModified"].timestamp()) * 10**9, answer["ETag"].strip('"'))
-
-
-@contextmanager
-def _explained(url: str) -> Iterator[None]:
-    try:
-        yield
-    except faults.ClientError as error:
-        raise _refusal(url, error.response) from None
-    except (faults.NoCredentialsError, faults.PartialCredentialsError):
-        cure = f"{_WHERE_CREDENTIALS_ARE}; for a public bucket, set AWS_NO_SIGN_REQUEST=yes"
-        raise InputError(f"There are no AWS credentials for {url}. {cure}.") from None
-    except faults.ConnectionError as error:
-        raise UnreachableError(first_line(error)) from None
-    except _CUT_CONNECTIONS as error:
-        raise TransientError(first_line(error)) from None
-    except faults.ParamValidationError:
-        raise InputError(f"{url} is not a valid S3 address. Write s3://BUCKET/PATH.") from None
-    except faults.BotoCoreError as error:
-        raise ClipmillError(f"Cannot use {url}: {first_line(error)}") from None
-
-
-def _refusal(url: str, response: _Answer) -> Exception:
-    code, status = response["Error"].get("Code", ""), response["ResponseMetadata"].get("HTTPStatusCode")
-    if status in TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
-        return TransientError(f"HTTP {status} {code}")
-    if code == "NoSuchBucket":
-        return InputError(f"The bucket of {url} does not exist. Check its name, and AWS_ENDPOINT_URL.")
-    if code in _CREDENTIAL_CODES:
-        return InputError(f"S3 refused the credentials for {url} ({code}). {_WHERE_CREDENTIALS_ARE}.")
-    by_status = {403: forbidden(url), 404: missing(url), 416: _PastTheEndError()}
-    return by_status.get(status) or ClipmillError(f"S3 refused {url}: {code}: {response['Error'].get('Message')}")

@@ -56,6 +56,10 @@ class Service:
 
     has_answered = False
 
+    def after_fork(self) -> "Service":
+        """The same service for a child process, which shares the credentials but not the sockets."""
+        return type(self)()
+
     def status(self, url: str) -> Status:
         raise NotImplementedError
 
@@ -69,6 +73,13 @@ class Service:
 
     def upload(self, url: str) -> AbstractContextManager[BinaryIO]:
         """A file to write to, whose contents appear whole when the context ends well, and otherwise not at all."""
+        raise read_only(url)
+
+    def write_if(self, url: str, data: bytes, version: str | None) -> bool:
+        """Store `data` if the object is at `version`, or with None if it is missing. False if the store refuses.
+
+        It may also refuse because an earlier attempt has worked, or because it has no conditional writes.
+        """
         raise read_only(url)
 
     def copy(self, source: str, target: str) -> None:
@@ -94,16 +105,29 @@ class Service:
                 self.has_answered = True
                 if like and _differs(status, like):
                     raise ChangedError(f"{url} has changed while it was in use. Restore it to continue this job.")
-                like, end = status, status.size if end is None else min(end, status.size)
+                stop = status.size if end is None else min(end, status.size)
                 for chunk in body:
+                    like, end = status, stop  # until its first byte, any version will do
                     start += len(chunk)
                     backoff.reset()
                     note_progress()
                     yield chunk
-                if start < end:
+                if start < stop:
                     raise TransientError("the answer ended early")
+                return
             except TransientError as error:
                 backoff.wait(error)
+
+    def read_current(self, url: str) -> tuple[bytes, str]:
+        """The contents and version of a small object that may be replaced at any moment."""
+
+        def attempt() -> tuple[bytes, str]:
+            status, body = self.request_bytes(url, 0, None)
+            if len(data := b"".join(body)) != status.size:
+                raise TransientError("the answer ended early")
+            return data, status.version
+
+        return self.retry(url, attempt)
 
     def read_small(self, url: str) -> bytes:
         """One of many small objects, for which a service may have a cheaper way."""

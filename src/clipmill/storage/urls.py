@@ -22,10 +22,15 @@ _SERVICES = {
     "s3": "s3.S3",
     "http": "web.Web",
     "https": "web.Web",
-    "gs": "clouds.Google",
-    "az": "clouds.Azure",
+    "gs": "gcs.Google",
+    "az": "azure_blobs.Azure",
     "hf": "hub.Hub",
 }
+_EXTRAS = {"gs": "gs", "az": "azure"}
+_SETTINGS = (
+    *("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
+    *("STORAGE_EMULATOR_HOST", "AZURE_STORAGE_CONNECTION_STRING", "HF_ENDPOINT"),
+)
 
 
 @dataclass(frozen=True, order=True)
@@ -137,16 +142,28 @@ class _Connections:
         scheme = url.partition("://")[0]
         if scheme not in _SERVICES:
             raise InputError(f"{url}: clipmill reads {', '.join(f'{name}://' for name in _SERVICES)} and local paths.")
-        names = ("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "HF_ENDPOINT")
-        key = (scheme, *map(os.environ.get, names))
+        key = (scheme, *map(os.environ.get, _SETTINGS))
         with self._lock:
-            owner, earlier = self._services.get(key, (0, Service()))
+            if key not in self._services:
+                self._services[key] = os.getpid(), _connect(scheme)
+            owner, service = self._services[key]
             if owner != os.getpid():
-                module, kind = _SERVICES[scheme].split(".")
-                service = getattr(import_module(f"clipmill.storage.{module}"), kind)()
-                service.has_answered = earlier.has_answered
+                parents, service = service, service.after_fork()
+                service.has_answered = parents.has_answered
                 self._services[key] = os.getpid(), service
-            return self._services[key][1]
+            return service
+
+
+def _connect(scheme: str) -> Service:
+    name, kind = _SERVICES[scheme].split(".")
+    try:
+        module = import_module(f"clipmill.storage.{name}")
+    except ImportError:
+        if scheme not in _EXTRAS:
+            raise
+        cure = f"Install clipmill with the [{_EXTRAS[scheme]}] extra"
+        raise InputError(f"{scheme}:// needs its own library. {cure}.") from None
+    return getattr(module, kind)()
 
 
 _connections = _Connections()
