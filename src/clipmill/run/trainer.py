@@ -33,6 +33,7 @@ from clipmill.hooks.stop import StopHook
 from clipmill.hooks.text_logs import log_parameter_groups, more_logs
 from clipmill.hooks.throughput import Throughput
 from clipmill.hooks.train_metrics import MetricsHook
+from clipmill.hooks.wandb_id import keep_wandb_id
 from clipmill.images.crop import enough_side
 from clipmill.images.decode import is_large_jpeg
 from clipmill.interruption import Interrupted, interruptible, nothing_to_save
@@ -263,6 +264,7 @@ class Trainer(ExitStack):
         plan, workspace = self.plan, self.workspace
         assert workspace, "only the main rank writes"
         workspace.rewind_to(None if plan.is_branch else plan.checkpoint)
+        keep_wandb_id(plan.run_config, workspace.path / plan.folder.config.name)
         publish_text(workspace.path / plan.folder.config.name, to_yaml(plan.run_config))
         if plan.checkpoint and plan.is_branch:
             copy_parents_metrics(plan.checkpoint, workspace.path)
