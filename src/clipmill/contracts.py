@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
+from clipmill.config.naflex import PatchShape
 from clipmill.errors import ClipmillError
 from clipmill.sources.records import Record
 
@@ -54,6 +55,13 @@ class Augmenting(Protocol):
 
     def at_strength(self, strength: float) -> Transform:
         """With its augmentation weakened: none at 0, all of it at 1."""
+
+
+@runtime_checkable
+class Patching(Protocol):
+    """A transform that can follow a NaFlex schedule."""
+
+    def at_shape(self, shape: PatchShape) -> Transform: ...
 
 
 class Damage(NamedTuple):

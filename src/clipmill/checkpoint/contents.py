@@ -152,11 +152,11 @@ def capture(state: TrainState, facts: RunFacts, world: World, *, sharded: bool) 
     weights = _whole_on_main(state.weights.state_dict(), world)
     live = state.optimizer.state if sharded or world.is_main else {}
     moments = {name: _host_copy(live[parameter]) for name, parameter in parameters.items() if parameter in live}
-    offset = Course.model_validate(facts.course).phase_at(state.step).sample_offset if facts.course else 0
+    phase = Course.model_validate(facts.course).phase_at(state.step) if facts.course else None
     contents = {
         "clipmill_format": FORMAT_VERSION if facts.course else _WITHOUT_A_COURSE,
         "step": state.step,
-        "samples_seen": state.step * facts.batch["global_size"] + offset,
+        "samples_seen": phase.samples_at(state.step) if phase else state.step * facts.batch["global_size"],
         "damaged_samples": state.damaged_samples,
         **_for_any_reader("state_dict", weights),
         **_capture_ema(state, weights, world),

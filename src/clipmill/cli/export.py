@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="Replace the files of an earlier export")
     add("--json", action="store_true", help="Print the result as JSON")
     add_flags(parser, *(name for name in ModelOptions.model_fields if name.startswith(("force_", "image_", "keep_"))))
-    add_flags(parser, "pretrained", "cache_dir")
+    add_flags(parser, "use_naflex", "naflex_seq_lens", "naflex_patch_sizes", "pretrained", "cache_dir")
     add_allow_import(parser)
 
 

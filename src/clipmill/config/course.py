@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from clipmill.errors import InputError, first_line
 from clipmill.options.yaml_files import read_options
-from clipmill.schedules import Cadence, Schedule
+from clipmill.schedules import BatchSizes, Cadence, Schedule
 from clipmill.storage.files import entries_of, on_disk, open_stream
 from clipmill.storage.urls import Place
 
@@ -49,8 +49,8 @@ class Phase(_Stored):
     first_step: int  # the steps before it
     first_sample: int  # likewise
     last_step: int
-    batch_size: int
-    sample_offset: int  # what earlier batches of other sizes add to `step * batch_size`
+    batch_size: int | BatchSizes  # under NaFlex, it depends on the step
+    sample_offset: int  # what earlier batches of other sizes add, compared with having had these from step 0
     order_count: int  # of the run's orders that have begun
     options: _Options
     schedule: Schedule
@@ -61,7 +61,7 @@ class Phase(_Stored):
         return self.samples_at(self.last_step) - self.first_sample
 
     def samples_at(self, step: int) -> int:
-        return step * self.batch_size + self.sample_offset
+        return BatchSizes.of(self.batch_size).samples_in(step) + self.sample_offset
 
 
 class Parent(_Stored):
@@ -83,7 +83,9 @@ class Course(_Stored):
     @property
     def is_plain(self) -> bool:
         """If so, it follows from the run's options, and is not stored."""
-        return not (self.parent or self.options.get("phases") or self.phases[0].schedule.rewarmup_step)
+        first = self.phases[0]
+        is_even = isinstance(first.batch_size, int)
+        return is_even and not (self.parent or self.options.get("phases") or first.schedule.rewarmup_step)
 
     @property
     def total_samples(self) -> int:

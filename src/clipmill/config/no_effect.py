@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from clipmill.config.defaults import with_job_defaults
+from clipmill.config.naflex import training_seq_lens
 from clipmill.config.resolve import with_absolute_paths
 from clipmill.config.scales import with_scale
 from clipmill.config.train_config import RECIPE_OPTIONS, TrainConfig
@@ -90,6 +91,12 @@ def _of_training(config: CommonOptions) -> Iterator[NoEffect]:
         yield NoEffect(("momentum", "opt_fallback_list"), f"with --opt {config.opt}")
     if not config.force_context_length:
         yield NoEffect(["keep_text_positions"], "without --force-context-length")
+    if len(set(training_seq_lens(config))) == 1:
+        yield NoEffect(
+            ("naflex_seq_len_probs", "naflex_batch_divisor", "naflex_loss_scale"), "with one sequence length"
+        )
+    if training_seq_lens(config):
+        yield NoEffect(["image_resize_mode"], "with NaFlex, which keeps the whole image")
     if not config.lock_text:
         yield NoEffect(["lock_text_freeze_layer_norm"], "without --lock-text")
     if config.lock_image and not (config.lock_image_unlocked_groups or config.vision_model):

@@ -11,16 +11,20 @@ from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
 from clipmill.errors import InputError
 from clipmill.options import paths
 from clipmill.options.base import Options, RawOptions, flag_of, names_where
-from clipmill.options.common import LaunchOptions, ModelOptions
+from clipmill.options.common import SIZE_OPTIONS, LaunchOptions, ModelOptions
 from clipmill.options.import_paths import DATASET, is_import_path
+from clipmill.options.naflex import NaFlexOptions
 from clipmill.options.per_source import PER_SOURCE, value_by_source
 from clipmill.options.values import absolute_marker
 
 # These shape the model, and may still change on the way.
-MODEL_CHANGES = ("force_image_size", "force_context_length", "force_patch_dropout", "keep_text_positions", "siglip")
+MODEL_CHANGES = (*SIZE_OPTIONS, "force_patch_dropout", "siglip")
 # A first launch chooses those that are left open.
 CHOSEN = ("global_batch_size", "read_run", "data_order", "lanes", "shuffle_block")
-_MAY_CHANGE = (*MODEL_CHANGES, *CHOSEN, "seed", "views", "image_key", "text_key", "json_text_key")
+_MAY_CHANGE = (
+    *(*MODEL_CHANGES, *CHOSEN, *NaFlexOptions.model_fields),
+    *("seed", "views", "image_key", "text_key", "json_text_key"),
+)
 FIXED_FOR_GOOD = [name for name in names_where(TrainConfig, "fixed") if name not in _MAY_CHANGE]
 # These decide where the adapters are.
 FIXED_UNDER_LORA = ("unfreeze_blocks", *(name for name in DEFINING_OPTIONS if name.startswith("lock_")))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from clipmill.config.defaults import with_job_defaults
 from clipmill.config.layers import merge_layers
+from clipmill.config.naflex import resolve_naflex
 from clipmill.config.scales import available_scales, with_scale
 from clipmill.config.train_config import DEFINING_OPTIONS, RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
@@ -30,6 +31,7 @@ def resolve(config: TrainConfig, recipe_options: type[Options] | None = None) ->
         config = config.model_copy(update={"phases": plain_phases(config)})
     else:
         _check(config)
+        config = config.model_copy(update=resolve_naflex(config))
     is_vit = "vit" in config.model.lower()  # as typed, since open_clip goes by that
     config = with_absolute_paths(config)
     loggers = [*config.report_to]

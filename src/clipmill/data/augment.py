@@ -14,11 +14,13 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import functional as colour
 
+from clipmill.config.naflex import PatchShape
 from clipmill.contracts import Json
 from clipmill.data.ramp import weakened
-from clipmill.images.crop import Box, crop_box
+from clipmill.images.crop import Box, crop_box, shaped_like
 from clipmill.images.decode import Pixels
 from clipmill.options.common import Augmentation
+from clipmill.towers.patches import as_patches, patched_size
 
 
 def resized_crop(pixels: Pixels, box: Box, size: tuple[int, int], interpolation: str) -> Tensor:
@@ -32,22 +34,32 @@ def resized_crop(pixels: Pixels, box: Box, size: tuple[int, int], interpolation:
 
 
 class Augment:
-    """Gives height x width x RGB: uint8, or with `use_timm` normalised floats, since timm erases after that."""
+    """Gives height x width x RGB: uint8, or with `use_timm` normalised floats, since timm erases after that.
+
+    For a NaFlex model it keeps the aspect ratio, and gives a grid of patches.
+    """
 
     def __init__(self, settings: Augmentation, preprocess: Json) -> None:
         self._settings = settings
         self._size = tuple(preprocess["size"])
         self._interpolation = "bilinear" if preprocess["interpolation"] == "bilinear" else "bicubic"
-        self._preprocess = preprocess
+        self._preprocess = {name: value for name, value in preprocess.items() if name != "naflex"}
+        self._naflex: Json | None = preprocess.get("naflex")
         self._timm = self._timm_transform()
 
     def __call__(self, pixels: Pixels, seed: int) -> Tensor:
+        image = self._augmented(pixels, seed)
+        return as_patches(image, self._naflex["patch_size"]) if self._naflex else image
+
+    def _augmented(self, pixels: Pixels, seed: int) -> Tensor:
         if self._timm is not None:
             with global_seed(seed):
                 return self._timm(Image.fromarray(pixels)).permute(1, 2, 0)
         settings, draws = self._settings, random.Random(seed)
-        box = crop_box(pixels.shape[1], pixels.shape[0], settings, draws)
-        image = resized_crop(pixels, box, self._size, self._interpolation)
+        height, width, _ = pixels.shape
+        box = crop_box(width, height, shaped_like(width, height, settings) if self._naflex else settings, draws)
+        size = patched_size(box.height, box.width, **self._naflex) if self._naflex else self._size
+        image = resized_crop(pixels, box, size, self._interpolation)
         if settings.color_jitter_prob and draws.random() < settings.color_jitter_prob:
             assert isinstance(settings.color_jitter, tuple)
             image = _jitter(image, settings.color_jitter, draws)
@@ -61,11 +73,20 @@ class Augment:
         weaker._timm = weaker._timm_transform()
         return weaker
 
+    def at_shape(self, shape: PatchShape) -> Self:
+        assert self._naflex, "only a NaFlex model's images have a sequence length"
+        shaped = copy.copy(self)
+        shaped._naflex = {"seq_len": shape.seq_len, "patch_size": shape.patch_size or self._naflex["patch_size"]}
+        shaped._timm = shaped._timm_transform()
+        return shaped
+
     def _timm_transform(self) -> Callable[[Image.Image], Tensor] | None:
         if not self._settings.use_timm:
             return None
         preprocess = open_clip.transform.PreprocessCfg(**self._preprocess)
-        return open_clip.transform.image_transform_v2(preprocess, is_train=True, aug_cfg=self._settings.model_dump())
+        settings = self._settings.model_dump() | {"naflex": bool(self._naflex)}
+        made = open_clip.transform.image_transform_v2(preprocess, is_train=True, aug_cfg=settings)
+        return made(self._naflex["seq_len"], self._naflex["patch_size"]) if self._naflex else made
 
 
 @contextmanager

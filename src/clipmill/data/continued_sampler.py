@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clipmill.config.course import DataOrder
+from clipmill.config.naflex import batch_sizes_of
 from clipmill.contracts import Ref, Sampler
 from clipmill.data.lane_sampler import LaneSampler, remembered
 from clipmill.data.leftovers import Stretch, indexed_leftovers, joined, stretch_of
@@ -20,6 +21,7 @@ from clipmill.data.samplers import Numbers, ShuffleSampler, WeightedSampler
 from clipmill.data.training_data import TrainingData
 from clipmill.options.base import resolved
 from clipmill.options.common import CommonOptions
+from clipmill.schedules import BatchSizes
 from clipmill.seeds import derive_seed, scramble
 from clipmill.sources.records import Team
 
@@ -172,11 +174,13 @@ class Shifted:
     sampler: Sampler
     batch_size: int
     offset: int
+    sizes: BatchSizes | None = None  # into which the sequence is cut, if those are not the sampler's own
 
     def refs(self, step: int, rows: range) -> list[Ref]:
-        step, first = divmod(step * self.batch_size + self.offset + rows.start, self.batch_size)
+        size = self.batch_size
+        step, first = divmod(BatchSizes.of(self.sizes or size).samples_in(step) + self.offset + rows.start, size)
         last = first + len(rows)
-        parts = range(first, min(last, self.batch_size)), range(last - self.batch_size)
+        parts = (range(max(0, first - start), min(size, last - start)) for start in range(0, last, size))
         return [ref for later, part in enumerate(parts) if part for ref in self.sampler.refs(step + later, part)]
 
     def substitute(self, ref: Ref, attempt: int) -> Ref:
@@ -187,6 +191,15 @@ def continued_sampler(
     data: TrainingData, config: CommonOptions, orders: Sequence[DataOrder], sample_offset: int, team: Team
 ) -> Sampler:
     """For the last of a run's `orders`. Step n follows n batches and `sample_offset` samples. Every rank calls this."""
+    if (sizes := batch_sizes_of(config)).vary:
+        even = _in_even_batches(data, config, orders, orders[-1].first_sample, team)
+        return Shifted(even, resolved(config.global_batch_size), sample_offset - orders[-1].first_sample, sizes)
+    return _in_even_batches(data, config, orders, sample_offset, team)
+
+
+def _in_even_batches(
+    data: TrainingData, config: CommonOptions, orders: Sequence[DataOrder], sample_offset: int, team: Team
+) -> Sampler:
     batch_size, now = resolved(config.global_batch_size), orders[-1]
     taken = [after.first_sample - order.first_sample for order, after in itertools.pairwise(orders)]
     offset = sample_offset - now.first_sample

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import torch
 
-from clipmill.contracts import Augmenting, Damage, Sampler, StepData, Transform
+from clipmill.config.naflex import NaFlexSchedule
+from clipmill.contracts import Augmenting, Damage, Patching, Sampler, StepData, Transform
 from clipmill.data.lane_sampler import LaneSampler
 from clipmill.data.ramp import Ramp
 from clipmill.data.workers import Loaded, load_in_order
@@ -55,12 +56,16 @@ class StepLoader:
     transform: Transform
     ramp: Ramp | None = None
     is_repeatable: bool = True  # shards that are read in sequence give other records each time
+    naflex: NaFlexSchedule | None = None
 
     def load(self, job: tuple[int, range]) -> Loaded:
         transform = self.transform
         if self.ramp:
             assert isinstance(transform, Augmenting)
             transform = transform.at_strength(self.ramp(job[0]))
+        if self.naflex:
+            assert isinstance(transform, Patching)
+            transform = transform.at_shape(self.naflex.shape(job[0]))
         rows = list(read_rows(self.source, self.sampler, *job, transform.sample))
         # One entry for each row, so that the count estimates the damaged share of the data.
         return Loaded(transform.collate([sample for sample, _ in rows]), [d[0] for _, d in rows if d])
@@ -73,9 +78,13 @@ class StepLoader:
         workers: int,
         device: torch.device,
         timeout: float = DEFAULT_TIMEOUT,
+        rows_at: Callable[[int], Sequence[range]] | None = None,
     ) -> Iterator[Iterator[StepData]]:
-        """Yield an iterator over this rank's micro-batches, one list for each step."""
-        jobs = ((step, rows) for step in steps for rows in micro_rows)
+        """Yield an iterator over this rank's micro-batches, one list for each step.
+
+        Where the batch size varies, `rows_at` gives each step as many ranges of its own.
+        """
+        jobs = ((step, rows) for step in steps for rows in (rows_at(step) if rows_at else micro_rows))
         load = partial(self._prefetch_and_load, steps)
         try:
             with load_in_order(

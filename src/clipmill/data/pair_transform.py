@@ -6,11 +6,12 @@ from typing import Self
 
 from torch import Tensor
 
+from clipmill.config.naflex import PatchShape, training_seq_lens
 from clipmill.contracts import Batch, Json
 from clipmill.data.augment import Augment
 from clipmill.data.tokenization import tokenize
-from clipmill.images.crop import describe_crop
-from clipmill.options.common import ReadOptions
+from clipmill.images.crop import describe_crop, shaped_like
+from clipmill.options.common import CommonOptions
 from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Record
 from clipmill.towers.adapters import stack_images
@@ -38,7 +39,12 @@ class PairTransform:
     def at_strength(self, strength: float) -> Self:
         return replace(self, augment=self.augment.at_strength(strength))
 
+    def at_shape(self, shape: PatchShape) -> Self:
+        return replace(self, augment=self.augment.at_shape(shape))
 
-def describe_pair(config: ReadOptions, record: Record, seed: int) -> Json:
+
+def describe_pair(config: CommonOptions, record: Record, seed: int) -> Json:
     pixels, caption = PairReader.from_options(config)(record, seed)
-    return {"caption": caption, **describe_crop(pixels.shape, config.aug_cfg, seed)}
+    height, width, _ = pixels.shape
+    settings = shaped_like(width, height, config.aug_cfg) if training_seq_lens(config) else config.aug_cfg
+    return {"caption": caption, **describe_crop(pixels.shape, settings, seed)}

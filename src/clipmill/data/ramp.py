@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from clipmill.options.common import Augmentation
+from clipmill.schedules import BatchSizes
 
 _AMOUNTS = ("color_jitter_prob", "gray_scale_prob", "re_prob")
 
@@ -14,17 +15,18 @@ class Ramp:
 
     first_sample: float
     last_sample: float
-    batch_size: int
+    batch_size: int | BatchSizes
 
     def __call__(self, step: int) -> float:
         """The strength in a zero-based step, by the samples that have been seen at its end."""
-        seen = (step + 1) * self.batch_size
+        seen = BatchSizes.of(self.batch_size).samples_in(step + 1)
         if seen <= self.first_sample:
             return 0.0
         return 1.0 if seen >= self.last_sample else (seen - self.first_sample) / (self.last_sample - self.first_sample)
 
     def describe(self) -> str:
-        first, last = int(self.first_sample // self.batch_size), math.ceil(self.last_sample / self.batch_size)
+        steps_within = BatchSizes.of(self.batch_size).steps_within
+        first, last = steps_within(math.floor(self.first_sample)), steps_within(math.ceil(self.last_sample) - 1) + 1
         return f"off in the first {first:,} step(s), and at full strength from step {max(first + 1, last):,}"
 
 

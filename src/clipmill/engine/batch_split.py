@@ -1,6 +1,6 @@
 """Dividing a global batch among ranks and micro-batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from clipmill.distributed import split_evenly
@@ -28,6 +28,10 @@ class BatchSplit:
         most_rows = -(-global_size // world_size)
         needed = -(-most_rows // largest_micro_batch) if largest_micro_batch else 1
         return cls(global_size, world_size, min(max(at_least, needed), global_size // world_size))
+
+    def resized(self, global_size: int) -> Self:
+        """For a step with another batch size, in as many micro-batches."""
+        return replace(self, global_size=global_size)
 
     @property
     def rank_sizes(self) -> list[int]:

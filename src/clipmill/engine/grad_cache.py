@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from clipmill.config.naflex import NaFlexSchedule
 from clipmill.contracts import Batch, FeaturePart, Objective, Outputs
 from clipmill.distributed import World
 from clipmill.engine.batch_split import BatchSplit
@@ -39,7 +40,15 @@ class _MicroBatch:
 
 
 class GradCache:
-    def __init__(self, objective: Objective, world: World, split: BatchSplit, dtype: torch.dtype, seed: int) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        world: World,
+        split: BatchSplit,
+        dtype: torch.dtype,
+        seed: int,
+        naflex: NaFlexSchedule | None = None,
+    ) -> None:
         self.objective = objective
         self.wrapped: nn.Module = objective  # what is called: the objective, or DDP around it
         self.statistics = RunningStatistics(objective)
@@ -47,14 +56,16 @@ class GradCache:
         self._world = world
         self._dtype = dtype
         self._seed = seed
-        self._split = split
-        self._rows = split.rows(world.rank)
-        self._micro_rows = split.micro_rows(world.rank)
+        self._naflex = naflex
+        self._use_split(split)
         self._is_loss_checked = False
         self.separates = objective.is_separable and split.micro_batches > 1
 
     def __call__(self, micro_batches: list[Batch], step: int, loss_scale: Tensor | float = 1.0) -> Tensor:
         """Leave `loss_scale` times the gradient in the parameters of every rank, and return the loss."""
+        if self._naflex:
+            self._use_split(self._split.resized(self._naflex.batch_sizes(step)))
+            loss_scale = loss_scale * self._naflex.loss_weight(step)
         passes = [_MicroBatch(number, self.prepare(batch)) for number, batch in enumerate(micro_batches)]
         denominators = self._global_counts([each.batch for each in passes])
         weight = loss_scale * self._world.size  # DDP and FSDP average over ranks, where we want the sum
@@ -88,6 +99,8 @@ class GradCache:
 
     def count_flops(self, batch: Batch, step: int) -> float:
         """This rank's in a step, going by its first micro-batch; without replays or the joint loss. Leaves no trace."""
+        if self._naflex:
+            self._use_split(self._split.resized(self._naflex.batch_sizes(step)))
         statistics = self.statistics.snapshot()
         with counting_flops() as count:
             self.forward(self.prepare(batch), step, 0)
@@ -109,6 +122,13 @@ class GradCache:
             torch.cuda.default_generators[device.index].manual_seed(seed)
         with autocast(device, self._dtype):
             return self.wrapped(batch, part) if part else self.wrapped(batch)
+
+    def _use_split(self, split: BatchSplit) -> None:
+        self._split, self._rows, self._micro_rows = (
+            split,
+            split.rows(self._world.rank),
+            split.micro_rows(self._world.rank),
+        )
 
     def _first_pass(self, each: _MicroBatch, step: int, part: FeaturePart | None) -> Batch:
         if each.number >= self._split.micro_batches - self._split.kept_graphs:

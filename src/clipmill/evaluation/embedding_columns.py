@@ -77,8 +77,8 @@ class EmbeddingColumns(Columns[Pair]):
 
     def compute(self, batch: Batch, rows: Sequence[Json]) -> dict[str, pyarrow.Array]:
         has_caption = np.array([row["caption"] is not None for row in rows])
-        with autocast(batch["images"].device, self.compute_dtype):
-            encoded = self.towers.encode_images(batch["images"])
+        with autocast(self.towers.model.logit_scale.device, self.compute_dtype):
+            encoded = self.towers.features_of("image", batch)
             encoded_texts = self.towers.encode_text(batch) if has_caption.any() else encoded[:0]
         images, texts = finite(encoded), finite(encoded_texts)
         scores = np.zeros(len(rows), np.float32)

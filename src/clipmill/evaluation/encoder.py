@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import default_collate
 
-from clipmill.contracts import Damage
+from clipmill.contracts import Batch, Damage
 from clipmill.data.workers import Loaded, load_in_order
 from clipmill.distributed import World, split_evenly
 from clipmill.engine.precision import autocast
@@ -22,12 +21,14 @@ from clipmill.images.decode import decode_image
 from clipmill.interruption import raise_if_interrupted
 from clipmill.liveness import note_progress
 from clipmill.models.built_model import BuiltModel
+from clipmill.models.naflex import takes_patches
 from clipmill.options.base import RawOptions
 from clipmill.options.common import LoaderOptions
 from clipmill.sources.records import Record, Source
 from clipmill.terminal import log, progress
+from clipmill.towers.adapters import stack_images
 from clipmill.towers.dual_encoder import Towers
-from clipmill.towers.tower import ClipModel, evaluation_mode
+from clipmill.towers.tower import ClipModel, Collate, evaluation_mode
 
 # Far beyond any context length; BPE takes quadratic time on a long word.
 MAX_CHARACTERS = 10_000
@@ -49,9 +50,14 @@ class Encoder:
 
     @cached_property
     def _towers(self) -> Towers | None:
-        if not self.fast_towers:
+        if not self.fast_towers and not takes_patches(self.built.architecture):
             return None
-        return Towers(self.model, self.built.preprocess, self.built.tokenizer, fast=True)
+        return Towers(self.model, self.built.preprocess, self.built.tokenizer, fast=self.fast_towers)
+
+    @property
+    def _patch_towers(self) -> Towers | None:
+        """A NaFlex model's image tower collates its own batches."""
+        return self._towers if takes_patches(self.built.architecture) else None
 
     def encode_images(self, images: Tensor) -> Tensor:
         """From the transform's output to unit vectors."""
@@ -108,8 +114,8 @@ class Encoder:
         `note` takes from a record what the task needs. `reduce` makes rows of a batch's features.
         """
 
-        def rows_of(images: Tensor, shown: Tensor, notes: list[Note]) -> Tensor:
-            return reduce(self.encode_images(images)[shown], notes)
+        def rows_of(batch: Batch, shown: Tensor, notes: list[Note]) -> Tensor:
+            return reduce(self._encode_batch(batch)[shown], notes)
 
         return self.rows_of_images(name, source, note, rows_of, reduce(self._zeros(0), []), count)
 
@@ -118,13 +124,15 @@ class Encoder:
         name: str,
         source: Source,
         note: Callable[[Record], Note],
-        rows_of: Callable[[Tensor, Tensor, list[Note]], Tensor],
+        rows_of: Callable[[Batch, Tensor, list[Note]], Tensor],
         no_rows: Tensor,
         count: int | None = None,
     ) -> tuple[Tensor, list[Note]]:
         """Likewise. `rows_of` gets a batch's distinct pictures, which of them each record shows, and the notes."""
         world, count = self.world, count or len(source)
-        reader = _Reader(source, self.built.transform, note, self.options.max_image_pixels)
+        towers, built = self._patch_towers, self.built
+        transform, collate = (built.pixels, towers.image.collate) if towers else (built.transform, stack_images)
+        reader = _Reader(source, transform, collate, note, self.options.max_image_pixels)
         batches = self.own_batches(count)
         rows = no_rows.new_empty(sum(map(len, batches)), *no_rows.shape[1:])
 
@@ -141,9 +149,7 @@ class Encoder:
                     damaged += part.damaged
                     if part.batch:
                         new = json.loads(part.batch["notes"].cpu().numpy().tobytes())
-                        rows[len(notes) : len(notes) + len(new)] = rows_of(
-                            part.batch["images"], part.batch["shown"], new
-                        )
+                        rows[len(notes) : len(notes) + len(new)] = rows_of(part.batch, part.batch["shown"], new)
                         notes += new
                     advance(1)
             return notes, damaged
@@ -161,6 +167,12 @@ class Encoder:
                 note_progress()
 
         self.world.on_all(work_through)
+
+    def _encode_batch(self, batch: Batch) -> Tensor:
+        if not (towers := self._patch_towers):
+            return self.encode_images(batch["images"])
+        with autocast(self.world.device, self.dtype):
+            return towers.features_of("image", batch)
 
     def _encode_text(self, texts: Sequence[str]) -> Tensor:
         tokens = self.built.tokenizer([text[:MAX_CHARACTERS] for text in texts])
@@ -198,6 +210,7 @@ def without_repeats(items: Sequence[str], device: torch.device) -> tuple[list[st
 class _Reader:
     source: Source
     transform: Callable[[Image.Image], Tensor]
+    collate: Collate
     note: Callable[[Record], Note]
     max_pixels: int
 
@@ -218,4 +231,4 @@ class _Reader:
         if not images:
             return Loaded({}, damaged)
         packed = torch.frombuffer(bytearray(json.dumps(notes).encode()), dtype=torch.uint8)
-        return Loaded({"images": default_collate(images), "shown": torch.tensor(shown), "notes": packed}, damaged)
+        return Loaded({**self.collate(images), "shown": torch.tensor(shown), "notes": packed}, damaged)

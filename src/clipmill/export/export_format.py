@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from PIL import Image
 from torch import Tensor
 
 from clipmill.models.built_model import BuiltModel
+from clipmill.models.naflex import stacked_inputs
 
 Features = tuple[Tensor, Tensor]  # of some images, and of some texts
 
 
 def embeddings(built: BuiltModel, images: list[Image.Image], texts: list[str]) -> Features:
-    model, pixels = built.model.eval(), torch.stack(list(map(built.transform, images)))
+    model, pixels = built.model.eval(), stacked_inputs(built.transform, images, "cpu")
     return model.encode_image(pixels), model.encode_text(built.tokenizer(texts))
 
 
@@ -29,3 +29,4 @@ class ExportFormat:
     expected: Callable[[BuiltModel, list[Image.Image], list[str]], Features] = embeddings
     pipeline: str = "zero-shot-image-classification"
     tags: Sequence[str] = ("clip", "clipmill")
+    naflex_usage: str | None = None  # in place of `usage`. A format without it cannot hold a NaFlex model

@@ -1,6 +1,7 @@
 """An export is written aside, loaded again by its own library, and delivered only if it gives our embeddings."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -18,6 +19,7 @@ from clipmill.export.open_clip_format import OPEN_CLIP_FORMAT
 from clipmill.export.sentence_transformers_format import SENTENCE_TRANSFORMERS_FORMAT
 from clipmill.export.transformers_format import TRANSFORMERS_FORMAT
 from clipmill.models.built_model import BuiltModel
+from clipmill.models.naflex import takes_patches
 from clipmill.registry import MODEL_KINDS
 from clipmill.storage.files import entries_of, publish_copy
 from clipmill.storage.urls import Place
@@ -46,6 +48,10 @@ def require_expressible(built: BuiltModel, name: str) -> None:
     """Changes nothing, so that a run can ask before it trains."""
     if not built.is_dual_encoder and name != built.kind:
         raise InputError(f"{name} has no class for a {built.kind}. Export with --format {built.kind}.")
+    if takes_patches(built.architecture) and not export_formats()[name].naflex_usage:
+        raise InputError(
+            f"--format {name} needs images of a fixed size. Export a NaFlex model with --format {built.kind}."
+        )
     with evaluation_mode(built.model), torch.random.fork_rng(devices=[]):
         export_formats()[name].check(built)
 
@@ -60,6 +66,9 @@ def export(
     # At the model's own size, because each library resizes with its own rounding.
     draws = np.random.default_rng(0)
     images = [Image.fromarray(draws.integers(0, 256, (*built.preprocess["size"], 3), np.uint8)) for _ in range(2)]
+    if takes_patches(built.architecture):
+        layout = replace(layout, usage=layout.naflex_usage or layout.usage)
+        images[0] = images[0].crop((0, 0, images[0].width, images[0].height // 3))
     with tempfile.TemporaryDirectory(prefix="clipmill-") as scratch:
         written = Path(scratch)
         layout.write(built, written)

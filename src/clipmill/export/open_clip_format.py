@@ -1,10 +1,10 @@
 """open_clip's `local-dir:` layout, which is also that of its models on the Hugging Face Hub."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import open_clip
-import torch
 from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor
@@ -14,6 +14,7 @@ from clipmill.export.export_format import ExportFormat
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import is_from_transformers
 from clipmill.models.from_open_clip import open_clip_errors, with_decoder_length
+from clipmill.models.naflex import NAFLEX, open_clip_inputs, stacked_inputs, takes_patches, without_naflex
 from clipmill.models.tokenizer_fit import open_clip_pooling
 
 USAGE = """\
@@ -21,6 +22,18 @@ import open_clip
 
 model, _, transform = open_clip.create_model_and_transforms(f"local-dir:{folder}")
 tokenizer = open_clip.get_tokenizer(f"local-dir:{folder}")"""
+NAFLEX_USAGE = """\
+import json
+
+import open_clip
+from torch.utils.data import default_collate
+
+name, naflex = f"local-dir:{folder}", {"naflex": True, "use_timm": True}
+model, _, make_transform = open_clip.create_model_and_transforms(name, aug_cfg=naflex)
+shape = json.load(open(f"{folder}/open_clip_config.json"))["preprocess_cfg"]["naflex"]
+transform = make_transform(shape["seq_len"], shape["patch_size"], flatten_patches=False)
+features = model.eval().encode_image(default_collate([transform(image)]))
+tokenizer = open_clip.get_tokenizer(name)"""
 
 
 def check(built: BuiltModel) -> None:
@@ -32,7 +45,7 @@ def check(built: BuiltModel) -> None:
 
 
 def write(built: BuiltModel, folder: Path) -> None:
-    architecture = with_decoder_length(built.save_companions(folder))
+    architecture = with_decoder_length(without_naflex(built.save_companions(folder)))
     architecture["text_cfg"] |= open_clip_pooling(built.model)
     if "timm_model_name" in (vision := architecture["vision_cfg"]):
         vision["timm_model_pretrained"] = False
@@ -42,6 +55,9 @@ def write(built: BuiltModel, folder: Path) -> None:
                 "img_size": built.preprocess["size"],
             }
     preprocess = {name: built.preprocess[name] for name in ("mean", "std", "interpolation", "resize_mode")}
+    if takes_patches(built.architecture):  # open_clip passes over this key, and `clipmill.load` goes by it
+        preprocess[NAFLEX] = built.preprocess[NAFLEX]
+        vision["image_seq_len"] = preprocess[NAFLEX]["seq_len"]
     settings = {"model_cfg": architecture, "preprocess_cfg": preprocess}
     (folder / "open_clip_config.json").write_text(json.dumps(settings, indent=2) + "\n")
     weights = {name: tensor.contiguous().clone() for name, tensor in built.model.state_dict().items()}
@@ -53,7 +69,11 @@ def embed(folder: Path, images: list[Image.Image], texts: list[str]) -> tuple[Te
     with open_clip_errors(name):
         model, transform = open_clip.create_model_from_pretrained(name)
         tokens = open_clip.get_tokenizer(name)(texts)
-    return model.eval().encode_image(torch.stack(list(map(transform, images)))), model.encode_text(tokens)
+    if shape := json.loads((folder / "open_clip_config.json").read_bytes())["preprocess_cfg"].get(NAFLEX):
+        transform = partial(open_clip_inputs, open_clip.get_model_preprocess_cfg(model) | {NAFLEX: shape})
+    return model.eval().encode_image(stacked_inputs(transform, images, "cpu")), model.encode_text(tokens)
 
 
-OPEN_CLIP_FORMAT = ExportFormat("open_clip", "open_clip_config.json", USAGE, check, write, embed)
+OPEN_CLIP_FORMAT = ExportFormat(
+    "open_clip", "open_clip_config.json", USAGE, check, write, embed, naflex_usage=NAFLEX_USAGE
+)

@@ -16,7 +16,7 @@ from clipmill.errors import InputError
 from clipmill.export.export_format import ExportFormat
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.from_transformers import DUAL, BuiltFromTransformers, transformers_errors, whole_config
-from clipmill.models.image_processors import FILTERS, ImageProcessor
+from clipmill.models.image_processors import FILTERS, ImageProcessor, cuts_patches
 from clipmill.models.tokenizer_fit import pools_at_end_token
 from clipmill.terminal import log
 from clipmill.towers.tower import LibraryModule, TextTokenizer
@@ -30,6 +30,14 @@ from transformers import AutoModel, AutoProcessor
 model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
 inputs = processor(text=texts, images=images, padding="max_length", truncation=True, return_tensors="pt")
 outputs = model(**inputs)  # image_embeds, text_embeds"""
+# The whole processor would go by its class's defaults, and not by the number of patches that was saved.
+NAFLEX_USAGE = """\
+from transformers import AutoModel, AutoProcessor
+
+model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+patches = processor.image_processor(images, return_tensors="pt")
+tokens = processor.tokenizer(texts, padding="max_length", padding_side="right", truncation=True, return_tensors="pt")
+outputs = model(input_ids=tokens["input_ids"], **patches)  # image_embeds, text_embeds"""
 
 # open_clip's names, and CLIPModel's. Every rule that matches applies, in this order.
 _RENAMED = (
@@ -68,7 +76,7 @@ def write(built: BuiltModel, folder: Path) -> None:
         else:
             config, weights = _clip_config(built), _clip_weights(built.model.state_dict())
             tokenizer, image_processor = _clip_tokenizer(built.tokenizer), _clip_image_processor(built.preprocess)
-        if config.model_type != "siglip" and "logit_bias" in weights:
+        if config.model_type not in ("siglip", "siglip2") and "logit_bias" in weights:
             config.logit_bias = float(weights.pop("logit_bias"))
             log.warning("This class has no logit bias, so it is only noted in config.json. Embeddings are unaffected.")
         model = transformers.AutoModel.from_config(config, dtype=torch.float32)
@@ -81,7 +89,12 @@ def write(built: BuiltModel, folder: Path) -> None:
 def embed(folder: Path, images: list[Image.Image], texts: list[str]) -> tuple[Tensor, Tensor]:
     with transformers_errors(str(folder)) as transformers:
         processor = transformers.AutoProcessor.from_pretrained(folder)
-        inputs = processor(text=texts, images=images, padding="max_length", truncation=True, return_tensors="pt")
+        settings = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
+        if cuts_patches(processor.image_processor):
+            inputs = dict(processor.image_processor(images, return_tensors="pt"))
+            inputs["input_ids"] = processor.tokenizer(texts, padding_side="right", **settings)["input_ids"]
+        else:
+            inputs = processor(text=texts, images=images, **settings)
         outputs = transformers.AutoModel.from_pretrained(folder)(**inputs)
     return outputs.image_embeds, outputs.text_embeds
 
@@ -204,4 +217,4 @@ def _clip_image_processor(preprocess: Json) -> ImageProcessor:
     )
 
 
-TRANSFORMERS_FORMAT = ExportFormat("transformers", "config.json", USAGE, check, write, embed)
+TRANSFORMERS_FORMAT = ExportFormat("transformers", "config.json", USAGE, check, write, embed, naflex_usage=NAFLEX_USAGE)

@@ -1,5 +1,7 @@
 """Noticing a run that has diverged, or that does not learn."""
 
+from collections.abc import Callable
+
 from clipmill.contracts import Hook, StepReport, TrainState
 from clipmill.errors import ClipmillError
 from clipmill.terminal import log
@@ -10,7 +12,8 @@ _NEAR_CHANCE = 0.02
 class HealthHook(Hook):
     """Looks only at log lines, where the wait for the device is paid anyway. Skipped steps harm nothing until then."""
 
-    def __init__(self, every: int, max_skipped: int, chance_loss: float, total_steps: int) -> None:
+    def __init__(self, every: int, max_skipped: int, chance_loss: Callable[[int], float], total_steps: int) -> None:
+        """`chance_loss` is by the zero-based step."""
         self._every = every
         self._max_skipped = max_skipped
         self._chance_loss = chance_loss
@@ -35,7 +38,8 @@ class HealthHook(Hook):
         self._watch_for_chance(state.step, report.values["loss"])
 
     def _watch_for_chance(self, step: int, loss: float) -> None:
-        if loss and abs(loss - self._chance_loss) > _NEAR_CHANCE * self._chance_loss:
+        chance = self._chance_loss(step - 1)
+        if loss and abs(loss - chance) > _NEAR_CHANCE * chance:
             self._at_chance_since = None
             return
         self._at_chance_since = self._at_chance_since or step
@@ -48,7 +52,7 @@ class HealthHook(Hook):
                 )
                 return
             log.warning(
-                f"The loss has stayed at chance ({self._chance_loss:.3f}; ln(batch size) for CLIP's loss) since "
+                f"The loss has stayed at chance ({chance:.3f}; ln(batch size) for CLIP's loss) since "
                 f"step {self._at_chance_since}, so the model is not learning. Check the learning rate (--lr), "
                 "--warmup and the captions."
             )

@@ -16,16 +16,14 @@ class MetricsHook(Hook):
         advance: Callable[[int], None],
         pace: Throughput,
         every: int,
-        batch_size: int,
+        samples_at: Callable[[int], int],
         total_steps: int,
-        sample_offset: int = 0,
     ) -> None:
-        self._sample_offset = sample_offset
         self._pace = pace
         self._record = record
         self._advance = advance
         self._every = every
-        self._batch_size = batch_size
+        self._samples_at = samples_at
         self._total_steps = total_steps
 
     def start(self, state: TrainState) -> None:
@@ -39,13 +37,14 @@ class MetricsHook(Hook):
         values = report.values  # first, so that the clock includes the device's work
         steps = state.step - self._since_step
         seconds_a_step = (time.perf_counter() - self._since_time) / steps
-        rate, data_wait = self._batch_size / seconds_a_step, self._data_wait / steps
+        seen = self._samples_at(state.step)
+        rate, data_wait = (seen - self._samples_at(self._since_step)) / steps / seconds_a_step, self._data_wait / steps
         self.start(state)
         shares, flops = self._pace.measure(steps * seconds_a_step, steps * report.flops)
         self._record(
             state.step,
             {
-                "samples_seen": state.step * self._batch_size + self._sample_offset,
+                "samples_seen": seen,
                 **{name: value for name, value in values.items() if name != "skipped_in_a_row"},
                 "lr": report.lr,
                 "samples_per_second": rate,

@@ -29,6 +29,11 @@ def crop_box(width: int, height: int, settings: Augmentation, draws: random.Rand
     return Box((width - across) // 2, (height - down) // 2, across, down)
 
 
+def shaped_like(width: int, height: int, settings: Augmentation) -> Augmentation:
+    """For NaFlex, where a crop's aspect ratio is a multiple of the picture's own."""
+    return settings.model_copy(update={"ratio": tuple(ratio * width / height for ratio in settings.ratio)})
+
+
 def enough_side(size: Sequence[int], settings: Augmentation) -> int:
     """The shortest side of a picture from which even the smallest crop need not be enlarged to `size`."""
     narrowest = min(settings.ratio[0], 1 / settings.ratio[1], 1)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from PIL import Image
@@ -19,6 +19,8 @@ from clipmill.contracts import Json
 from clipmill.errors import InputError
 from clipmill.towers.adapters import StockTower, stock_towers
 from clipmill.towers.tower import ClipModel, ImageModel, Side, TextTokenizer
+
+ImageInput = Any  # a tensor, or for a NaFlex model a dictionary of tensors
 
 
 def _has_no_start() -> "BuiltModel":
@@ -47,12 +49,15 @@ class BuiltModel(ABC):
 
     @property
     @abstractmethod
-    def transform(self) -> Callable[[Image.Image], Tensor]:
+    def transform(self) -> Callable[[Image.Image], ImageInput]:
         """The library's own evaluation transform, applied to the image that a person sees."""
 
     @property
     def pixels(self) -> Callable[[Image.Image], Tensor]:
-        """The same, as a tower takes it: height x width x RGB, and in uint8 if the tower can do the rest."""
+        """The same, as a tower takes it: height x width x RGB, and in uint8 if the tower can do the rest.
+
+        A NaFlex tower takes a grid of patches instead.
+        """
         return Compose([self.transform, partial(torch.permute, dims=(1, 2, 0))])
 
     @abstractmethod
@@ -76,6 +81,21 @@ class Skeleton(NamedTuple):
     image_size: tuple[int, int]
     context_length: int
     has_decoder: bool = False  # if so, calling the model on images and tokens runs all of it
+    naflex: Json | None = None  # the largest `seq_len` and `patch_size` of training, if it takes patches
+
+    @classmethod
+    def of(cls, model: ImageModel, preprocess: Json, context_length: int) -> "Skeleton":
+        return cls(model, tuple(preprocess["size"]), context_length, naflex=preprocess.get("naflex"))
+
+    @property
+    def preprocess(self) -> Json:
+        """Enough to build its towers."""
+        return {
+            "size": self.image_size,
+            "mean": [0.0],
+            "std": [1.0],
+            **({"naflex": self.naflex} if self.naflex else {}),
+        }
 
 
 def files_as_tensors(folder: Path) -> dict[str, Tensor]:

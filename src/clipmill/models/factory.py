@@ -66,7 +66,7 @@ def is_from_transformers(architecture: Json) -> bool:
 
 def is_siglip(architecture: Json) -> bool:
     """Whether it trains with the sigmoid loss unless told otherwise. As in open_clip, none of that library's does."""
-    return architecture.get("model_type") == "siglip"
+    return architecture.get("model_type") in ("siglip", "siglip2")
 
 
 def has_logit_bias(architecture: Json) -> bool:

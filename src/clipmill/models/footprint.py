@@ -76,7 +76,7 @@ def _measure(skeleton: Skeleton, device: str, options: ModelOptions, device_type
     tokens[:, 0] = torch.arange(TRIAL_ROWS)
     tokens[:, -1] += 1  # so that nothing looks like a repeat or like padding
     with torch.device(device):
-        towers = stock_towers(model, {"size": skeleton.image_size, "mean": [0.0], "std": [1.0]}, tokens)
+        towers = stock_towers(model, skeleton.preprocess, tokens)
     if run:
         freeze_and_adapt(model, towers, run)
 

@@ -21,12 +21,14 @@ from clipmill.contracts import Json
 from clipmill.errors import InputError, did_you_mean, first_line, missing_transformers
 from clipmill.images.aspect import within_aspect
 from clipmill.images.decode import visible_rgb
-from clipmill.models.built_model import BuiltModel, Skeleton, as_json
+from clipmill.models import naflex
+from clipmill.models.built_model import BuiltModel, ImageInput, Skeleton, as_json
 from clipmill.models.resize import Change, judge_text_change
 from clipmill.models.tokenizer_fit import fit_open_clip_pooling
 from clipmill.models.weights import load_weights, weights_file
 from clipmill.options.common import SIZE_OPTIONS, ModelOptions
 from clipmill.storage.urls import place_of
+from clipmill.towers.patches import naflex_preprocess
 from clipmill.towers.tower import LibraryModule
 
 _SIGLIP_START = {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
@@ -38,14 +40,20 @@ class BuiltFromOpenClip(BuiltModel):
     @property
     def preprocess(self) -> Json:
         settings = open_clip.get_model_preprocess_cfg(self.model)
+        if naflex.takes_patches(self.architecture):
+            return as_json(settings | naflex_preprocess(*naflex.open_clip_shape(self.architecture, self.model)))
         return as_json(settings | {"size": to_2tuple(settings["size"])})
 
     @property
-    def transform(self) -> Callable[[Image.Image], torch.Tensor]:
+    def transform(self) -> Callable[[Image.Image], ImageInput]:
+        if naflex.takes_patches(self.architecture):
+            return partial(naflex.open_clip_inputs, self.preprocess)
         return evaluation_transform(self.preprocess)
 
     @property
     def pixels(self) -> Callable[[Image.Image], torch.Tensor]:
+        if naflex.takes_patches(self.architecture):
+            return partial(naflex.resized_patches, self.preprocess)
         *own, library = evaluation_transform(self.preprocess).transforms
         *resizing, _to_tensor, _normalize = library.transforms
         return Compose([*own, *resizing, np.array, torch.from_numpy])
@@ -95,6 +103,8 @@ def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None
     for section, key, value in forced:
         if value is not None:
             section[key] = value
+    with open_clip_errors(name):
+        architecture = naflex.with_open_clip_naflex(architecture, options, place)
     return as_json(architecture | (_SIGLIP_START if siglip else {}))
 
 
@@ -147,7 +157,8 @@ def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resu
 
 def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) -> Skeleton:
     name = options.model if ":" in options.model else options.model.replace("/", "-")
-    context = _context_length(read_architecture(options, False, cache_dir))
+    architecture = read_architecture(options, False, cache_dir)
+    context = _context_length(architecture)
     with torch.device(device), open_clip_errors(name):
         model = open_clip.create_model(
             name,
@@ -159,18 +170,20 @@ def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) ->
         )
     if options.force_image_size:
         _refuse_fixed_size(model, name)
+    if naflex.takes_patches(architecture):
+        return Skeleton.of(model, naflex.largest_shape(*naflex.open_clip_shape(architecture, model), options), context)
     return Skeleton(model, to_2tuple(model.visual.image_size), context, has_decoder=isinstance(model, open_clip.CoCa))
 
 
 def rebuild_model(description: Json, companions: Path, origin: str, sizes: ModelOptions) -> BuiltModel:
     settings = as_json({key: description[key] for key in ("model_cfg", "preprocess_cfg")})
-    architecture = settings["model_cfg"]
+    architecture = naflex.at_forced_length(settings["model_cfg"], sizes)
     if forced := _forced_shape(sizes)["force_image_size"]:
         architecture["vision_cfg"]["image_size"] = settings["preprocess_cfg"]["size"] = forced
     if sizes.force_context_length:
         architecture["text_cfg"]["context_length"] = sizes.force_context_length
     (companions / "open_clip_config.json").write_text(
-        json.dumps(settings | {"model_cfg": with_decoder_length(architecture)})
+        json.dumps(settings | {"model_cfg": with_decoder_length(naflex.without_naflex(architecture))})
     )
     size = architecture["vision_cfg"].get("image_size")  # a timm tower obeys only a forced size
     name = f"local-dir:{companions}"
@@ -233,6 +246,7 @@ def _context_length(architecture: Json) -> int:
 def _forced_shape(options: ModelOptions) -> Json:
     size = options.force_image_size
     forced = options.model_dump(include={name for name in ModelOptions.model_fields if name.startswith("force_")})
+    forced |= naflex.open_clip_conversion(options)
     return forced | {"force_image_size": size and (size[0] if len(size) == 1 else list(size))}
 
 

@@ -24,9 +24,10 @@ from clipmill.contracts import Json
 from clipmill.errors import InputError, first_line, listing, missing_transformers
 from clipmill.images.aspect import within_aspect
 from clipmill.images.decode import visible_rgb
-from clipmill.models.built_model import BuiltModel, Skeleton, as_json
+from clipmill.models import naflex
+from clipmill.models.built_model import BuiltModel, ImageInput, Skeleton, as_json
 from clipmill.models.clip_like import require_clip_layout, require_same_embeddings
-from clipmill.models.image_processors import ImageProcessor, apply_image_options, preprocess_of
+from clipmill.models.image_processors import ImageProcessor, apply_image_options, cuts_patches, preprocess_of
 from clipmill.models.resize import Change, judge_text_change, position_tables, resize_weights
 from clipmill.models.tokenizer_fit import fit_transformers_pooling, with_trained_case
 from clipmill.models.weights import load_weights, weights_file
@@ -39,14 +40,18 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 DUAL = "vision-text-dual-encoder"
-_KINDS = ("clip", "siglip", DUAL)
-_OPEN_CLIPS_OPTIONS = ("pretrained_image", "force_quick_gelu", "force_patch_dropout", "force_custom_text")
+_SIGLIPS = ("siglip", "siglip2")
+_KINDS = ("clip", *_SIGLIPS, DUAL)
+_OPEN_CLIPS_OPTIONS = (
+    *("pretrained_image", "force_quick_gelu", "force_patch_dropout", "force_custom_text"),
+    *("force_naflex_vision", "force_naflex_patch_interp", "naflex_patch_sizes"),
+)
 _VOLATILE = ("_name_or_path", "_commit_hash", "transformers_version", "torch_dtype", "dtype", "architectures")
 _USUAL_CONTEXT = 128
-_STRETCHABLE = ("clip_text_model", "siglip_text_model")
+_STRETCHABLE = ("clip_text_model", "siglip_text_model", "siglip2_text_model")
 # Whole models of which a tower is taken, and the encoders of models that also have a decoder.
 _TOWER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "clip_text_model": "CLIPTextModel"}
-_TOWER_CLASSES |= {"siglip_text_model": "SiglipTextModel"}
+_TOWER_CLASSES |= {"siglip_text_model": "SiglipTextModel", "siglip2_text_model": "Siglip2TextModel"}
 
 
 @dataclass(frozen=True)
@@ -62,8 +67,16 @@ class BuiltFromTransformers(BuiltModel):
         return as_json(preprocess_of(self.image_processor))
 
     @property
-    def transform(self) -> Callable[[Image.Image], Tensor]:
+    def transform(self) -> Callable[[Image.Image], ImageInput]:
+        if naflex.takes_patches(self.architecture):
+            return partial(naflex.processor_inputs, self.image_processor)
         return partial(_process, self.image_processor, self.preprocess["resize_mode"])
+
+    @property
+    def pixels(self) -> Callable[[Image.Image], Tensor]:
+        if naflex.takes_patches(self.architecture):
+            return partial(naflex.processed_patches, self.image_processor)
+        return super().pixels
 
     def save_companions(self, folder: Path) -> Json:
         self.tokenizer.inner.save_pretrained(folder)
@@ -91,14 +104,20 @@ def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None
     if architecture["model_type"] not in _KINDS:
         with transformers_errors(options.model):
             require_clip_layout(whole_config(architecture), options.model)
+    if architecture["model_type"] == "siglip2":
+        with transformers_errors(options.model) as transformers:
+            processor = transformers.AutoImageProcessor.from_pretrained(vision, cache_dir=cache_dir)
+            architecture[naflex.NAFLEX] = {"seq_len": processor.max_num_patches, "patch_size": processor.patch_size}
+    elif options.use_naflex:
+        raise InputError("--use-naflex: of transformers' models only those of type siglip2 take patches. Remove it.")
     architecture = _at_forced_sizes(architecture, options)
-    if siglip and architecture["model_type"] != "siglip":
+    if siglip and architecture["model_type"] not in _SIGLIPS:
         architecture["clipmill"]["logit_bias"] = True
     return architecture
 
 
 def _at_forced_sizes(architecture: Json, options: ModelOptions) -> Json:
-    architecture = as_json(architecture)
+    architecture = as_json(naflex.at_forced_length(architecture, options))
     own, text = architecture.setdefault("clipmill", {}), architecture["text_config"]  # an export has its own already
     if side := _forced_side(options):
         own["image_size"] = side
@@ -146,7 +165,10 @@ def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) ->
         processor = _image_processor(_places(options, cache_dir)[0], architecture, options, cache_dir)
         with torch.device(device):
             model = _assemble(architecture)
-    return Skeleton(model, preprocess_of(processor)["size"], _context_length(model, architecture, None))
+    preprocess = preprocess_of(processor)
+    if naflex.takes_patches(architecture):
+        preprocess = naflex.largest_shape(processor.max_num_patches, processor.patch_size, options)
+    return Skeleton.of(model, preprocess, _context_length(model, architecture, None))
 
 
 def rebuild_model(description: Json, companions: Path, origin: str, sizes: ModelOptions) -> BuiltModel:
@@ -154,6 +176,7 @@ def rebuild_model(description: Json, companions: Path, origin: str, sizes: Model
     with transformers_errors(origin) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(companions)
         processor = transformers.AutoImageProcessor.from_pretrained(companions)
+        _set_seq_len(processor, architecture)
         if side := _forced_side(sizes):
             apply_image_options(processor, ModelOptions(), side)
         return _complete(_assemble(architecture), tokenizer, processor, architecture, origin)
@@ -163,7 +186,7 @@ def whole_config(architecture: Json) -> "PretrainedConfig":
     """transformers' configuration, at the forced image size."""
     import transformers
 
-    settings = copy.deepcopy(architecture)
+    settings = copy.deepcopy(naflex.without_naflex(architecture))
     size = settings.pop("clipmill", {}).get("image_size")
     config = transformers.AutoConfig.for_model(settings.pop("model_type"), **settings)
     _force_side(config.vision_config, size)
@@ -277,7 +300,7 @@ def _config_of(place: str, cache_dir: str | None) -> Json:
         config = lasting(transformers.PretrainedConfig.get_config_dict(place, cache_dir=cache_dir)[0])
     if not config:
         raise InputError(f"{place} has no config.json, so it is not in transformers' format. Try local-dir:{place}.")
-    if (kind := config.get("model_type")) in ("clip", "siglip"):
+    if (kind := config.get("model_type")) in ("clip", *_SIGLIPS):
         for part in ("vision", "text"):
             config[f"{part}_config"] = {"model_type": f"{kind}_{part}_model"} | config.get(f"{part}_config", {})
     return config
@@ -291,8 +314,16 @@ def _image_processor(place: str, architecture: Json, options: ModelOptions, cach
     import transformers
 
     processor = transformers.AutoImageProcessor.from_pretrained(place, cache_dir=cache_dir)
+    _set_seq_len(processor, architecture)
     apply_image_options(processor, options, architecture["clipmill"].get("image_size"))
     return processor
+
+
+def _set_seq_len(processor: ImageProcessor, architecture: Json) -> None:
+    if naflex.takes_patches(architecture):
+        processor.max_num_patches = architecture[naflex.NAFLEX]["seq_len"]
+    elif cuts_patches(processor):
+        raise InputError("A NaFlex image encoder works only within its whole model, as in --model hf:NAME.")
 
 
 def _assemble(
@@ -311,7 +342,7 @@ def _assemble(
     if config.model_type != DUAL or (vision and not joined):
         whole = _create(transformers.AutoModel, config, vision, cache_dir, change)
         towers = whole.vision_model, whole.text_model
-        projections = None if config.model_type == "siglip" else (whole.visual_projection, whole.text_projection)
+        projections = None if config.model_type in _SIGLIPS else (whole.visual_projection, whole.text_projection)
         scale, bias = whole.logit_scale, getattr(whole, "logit_bias", None)
     else:
         towers = tuple(

@@ -8,6 +8,7 @@ from PIL import Image
 from clipmill.contracts import Json
 from clipmill.errors import InputError
 from clipmill.options.common import ModelOptions
+from clipmill.towers.patches import naflex_preprocess
 
 ImageProcessor = Any  # transformers has a class for each model, with no common attributes
 FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
@@ -15,17 +16,26 @@ FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BIL
 
 def preprocess_of(processor: ImageProcessor) -> Json:
     """What training needs. Evaluation calls the processor itself."""
-    crops = getattr(processor, "do_center_crop", False)
-    size = _sides(processor.crop_size if crops else processor.size)
     normalises = getattr(processor, "do_normalize", False)
     mean, std = (processor.image_mean, processor.image_std) if normalises else (0.0, 1.0)
     return {
-        "size": (size.get("height") or size["shortest_edge"], size.get("width") or size["shortest_edge"]),
+        **_size_of(processor),
         "mean": [mean] * 3 if isinstance(mean, int | float) else list(mean),
         "std": [std] * 3 if isinstance(std, int | float) else list(std),
         "interpolation": "bilinear" if processor.resample == FILTERS["bilinear"] else "bicubic",
         "resize_mode": "shortest" if "shortest_edge" in _sides(processor.size) else "squash",
     }
+
+
+def cuts_patches(processor: ImageProcessor) -> bool:
+    return type(processor).__name__.startswith("Siglip2")
+
+
+def _size_of(processor: ImageProcessor) -> Json:
+    if cuts_patches(processor):
+        return naflex_preprocess(processor.max_num_patches, processor.patch_size)
+    size = _sides(processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size)
+    return {"size": (size.get("height") or size["shortest_edge"], size.get("width") or size["shortest_edge"])}
 
 
 def apply_image_options(processor: ImageProcessor, options: ModelOptions, side: int | None) -> None:

@@ -81,7 +81,7 @@ def with_trained_case(tokenizer: "PreTrainedTokenizerBase", tower: "PreTrainedMo
     import tokenizers.normalizers
     import transformers
 
-    wants_lower = tokenizer.init_kwargs.get("do_lower_case", tower.config.model_type == "siglip_text_model")
+    wants_lower = tokenizer.init_kwargs.get("do_lower_case", tower.config.model_type.startswith("siglip"))
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if not wants_lower or backend is None or (backend.normalizer and backend.normalizer.normalize_str("A").islower()):
         return tokenizer

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from clipmill.errors import InputError
 from clipmill.options.base import Defaults, NoEffect, Options, RawOptions, option, parameters
+from clipmill.options.naflex import NaFlexOptions
 from clipmill.options.per_source import DataOrder, with_sources_joined
 from clipmill.options.values import (
     COMMA_SEPARATED,
@@ -117,6 +118,29 @@ class ModelOptions(Options):
     )
     image_resize_mode: Literal["shortest", "longest", "squash"] | None = option(
         None, "How evaluation fits images to the input size (default: the model's)"
+    )
+    use_naflex: bool = option(
+        False,
+        "NaFlex: keep each image's aspect ratio, as a sequence of patches. It converts a ViT or EVA image tower",
+        fixed=True,
+    )
+    naflex_seq_lens: Annotated[tuple[PositiveCount, ...], ONE_OR_MORE] | None = option(
+        None,
+        "NaFlex sequence lengths, in patches. Each training step draws one, and evaluation uses the largest "
+        "(default: 128 256 576 784 1024 for training with --use-naflex, otherwise the model's)",
+        fixed=True,
+    )
+    naflex_patch_sizes: Annotated[tuple[PositiveCount, ...], ONE_OR_MORE] | None = option(
+        None,
+        "NaFlex patch sizes, in pixels. Each training step draws one, and evaluation uses the first "
+        "(default: the model's)",
+        fixed=True,
+    )
+    force_naflex_vision: bool = option(
+        False, "Convert a ViT or EVA image tower to timm's NaFlexVit, but keep images of a fixed size"
+    )
+    force_naflex_patch_interp: bool = option(
+        False, "Let a NaFlexVit take other patch sizes by resampling its weights. --naflex-patch-sizes implies this"
     )
 
     @field_validator("image_mean", "image_std")
@@ -635,9 +659,12 @@ class TaskOptions(EvaluationOptions, ReadOptions):
 
 
 # A model's tables of positions are resized to follow these.
-SIZE_OPTIONS = ("force_image_size", "force_context_length", "keep_text_positions")
+SIZE_OPTIONS = ("force_image_size", "force_context_length", "keep_text_positions", "naflex_seq_lens")
 # These make one run a different experiment from another.
-DEFINING_GROUPS = (ModelOptions, DataOptions, RecipeOptions, ScheduleOptions, OptimizerOptions, FineTuningOptions)
+DEFINING_GROUPS = (
+    *(ModelOptions, DataOptions, RecipeOptions, ScheduleOptions),
+    *(NaFlexOptions, OptimizerOptions, FineTuningOptions),
+)
 OTHER_GROUPS = (ExecutionOptions, LoaderOptions, CheckpointOptions, LoggerOptions, EvaluationOptions, LaunchOptions)
 
 
@@ -648,6 +675,7 @@ class CommonOptions(
     ExecutionOptions,
     FineTuningOptions,
     OptimizerOptions,
+    NaFlexOptions,
     ScheduleOptions,
     RecipeOptions,
     TaskOptions,

@@ -60,8 +60,9 @@ _ONLY = {
 _MISSING = {
     "a group of its own for the text pooler": ("text_pooler_own_group",),
     "MaMMUT models": ("torchcompile_pass_break",),
-    "audio models": ("audio_", "pretrained_audio"),
-    "NaFlex batching": ("naflex_", "use_naflex", "force_naflex", "length_bucketing", "bucket_", "text_pad_multiple"),
+    "GenLIP models": ("naflex_max_text_tokens",),
+    "audio models": ("audio_", "pretrained_audio", "naflex_pad_multiple"),
+    "batches by caption length": ("length_bucketing", "bucket_", "text_pad_multiple"),
     "8-bit linear layers": ("use_bnb_linear",),
     "copies of the source tree": ("copy_codebase",),
     "Horovod and TorchScript": ("horovod", "torchscript", "trace"),

@@ -157,3 +157,4 @@ class Recipe(Generic[Config]):
     # Given the model's architecture, what is unwise about the options. A dry run gives these too.
     warnings: Callable[[Config, Json], Iterable[str]] | None = None
     has_joint_loss: bool = True  # as its objective says. Without one nothing is replayed, so no memory goes to graphs
+    takes_patches: bool = False  # whether it can train NaFlex models

@@ -9,7 +9,7 @@ from timm.layers import convert_sync_batchnorm
 from torch import Tensor
 
 from clipmill.checkpoint.download import fetch
-from clipmill.contracts import Augmenting, Json, Objective, ParameterGroup, TrainState, Weights
+from clipmill.contracts import Augmenting, Json, Objective, ParameterGroup, Patching, TrainState, Weights
 from clipmill.data.views import FixedViews
 from clipmill.distributed import World
 from clipmill.engine.ema import EMA
@@ -95,6 +95,8 @@ def prepare_method(
     method = plan.recipe.build(plan.config, built)
     if plan.ramp and not isinstance(method.transform, Augmenting):
         raise InputError(f"--aug-ramp-start and --aug-ramp-epochs do not apply to --recipe {plan.config.recipe}.")
+    if plan.naflex and not isinstance(method.transform, Patching):
+        raise InputError(f"--recipe {plan.config.recipe} has a transform without `at_shape`, which NaFlex needs.")
     return built, blend, method
 
 
@@ -149,7 +151,7 @@ def _build_update(
     config = plan.config
     dtype = compute_dtype(config.precision)
     static_graph = config.ddp_static_graph and plan.split.micro_batches == 1 and not config.fsdp
-    grad_cache = GradCache(objective, world, plan.split, dtype, config.seed)
+    grad_cache = GradCache(objective, world, plan.split, dtype, config.seed, plan.naflex)
     loss_scaler = LossScaler(scales_loss=dtype == torch.float16).to(world.device)
     ema = EMA(weights.parameters(), config.ema_decay, world.device) if config.ema_decay else None
     return Update(grad_cache, optimizer, loss_scaler, world, config.grad_clip_norm, static_graph, ema)

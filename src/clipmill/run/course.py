@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from clipmill.checkpoint.contents import Checkpoint
 from clipmill.config.course import Course, DataOrder, Lanes, Parent, Phase, first_sample_of_data
+from clipmill.config.naflex import batch_sizes_of
 from clipmill.config.phases import LENGTHS, MODEL_CHANGES, asks_for_no_warmup, has_own_schedule, in_phase
 from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Json
@@ -18,9 +19,10 @@ from clipmill.models.factory import is_siglip, read_architecture
 from clipmill.options.base import RawOptions, resolved
 from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions
 from clipmill.recipes.recipe import Evaluation, Recipe
+from clipmill.run.naflex import refuse_lanes, refuse_naflex_options, with_seq_lens
 from clipmill.run.run_data import open_split_data
 from clipmill.run.run_length import epoch_samples, samples_asked, schedule_of, schedule_over
-from clipmill.schedules import Cadence, Schedule
+from clipmill.schedules import BatchSizes, Cadence, Schedule
 from clipmill.terminal import log
 
 _NOTABLE_JUMP = 1.25
@@ -159,16 +161,18 @@ def lay_out(config: TrainConfig, opened: Sequence[OpenPhase], outset: Outset) ->
             orders[-1] = order.model_copy(update={"first_sample": orders[-1].first_sample})
         elif not orders or not orders[-1].goes_on_as(order):
             orders.append(order)
-        batch_size = resolved(own.global_batch_size)
-        offset = seen - step * batch_size
+        batch_size, sizes = resolved(own.global_batch_size), batch_sizes_of(own)
+        offset = seen - sizes.samples_in(step)
         origin = first_sample if own.total_samples else first_sample_of_data(orders)
-        by_samples = (origin + samples_asked(own, len(each.data.source)) - offset) // batch_size
+        by_samples = sizes.steps_within(origin + samples_asked(own, len(each.data.source)) - offset)
         last_step = first_step + own.max_steps if own.max_steps else by_samples
         with in_phase(config, number + len(spans)):
             _check_length(config, range(first_step, last_step), step, batch_size)
-        spans.append(_Span(step, first_step, first_sample, last_step, batch_size, offset, len(orders)))
+        spans.append(
+            _Span(step, first_step, first_sample, last_step, sizes if sizes.vary else batch_size, offset, len(orders))
+        )
         step = first_step = last_step
-        seen = first_sample = last_step * batch_size + offset
+        seen = first_sample = sizes.samples_in(last_step) + offset
     if outset.is_branch and step <= outset.step:
         raise InputError(
             f"{resolved(outset.parent).checkpoint} has taken {outset.step:,} steps, and the new run would end at step "
@@ -180,7 +184,7 @@ def lay_out(config: TrainConfig, opened: Sequence[OpenPhase], outset: Outset) ->
         is_own = has_own_schedule(config, len(phases))
         steps, ending = (range(span.first_step, span.last_step), each) if is_own else (range(step), opened[-1])
         epoch = epoch_samples(ending.config, len(ending.data.source), seen)
-        schedule = schedule_over(steps, each.config, resolved(ending.config.global_batch_size), epoch)
+        schedule = schedule_over(steps, each.config, round(batch_sizes_of(ending.config).mean), epoch)
         schedule = replace(schedule, total_steps=step, last_step=steps.stop if is_own else None)
         if span.first_step and asks_for_no_warmup(config, len(phases)):  # a branch's first phase too
             schedule = replace(schedule, warmup=0)
@@ -219,7 +223,7 @@ class _Span(NamedTuple):
     first_step: int
     first_sample: int
     last_step: int
-    batch_size: int
+    batch_size: int | BatchSizes
     sample_offset: int
     order_count: int
 
@@ -227,7 +231,9 @@ class _Span(NamedTuple):
 def _open_phase(
     config: TrainConfig, recipe: Recipe, earlier: RawOptions, is_resumed: bool, world: World, world_size: int
 ) -> OpenPhase:
+    refuse_naflex_options(config, recipe)
     architecture = architecture_of(config, recipe)
+    config = with_seq_lens(config, architecture, recipe)
     config = config.model_copy(update={"siglip": is_siglip(architecture) if config.siglip is None else config.siglip})
     loss = recipe.choose_loss(config, architecture)
     if earlier:
@@ -240,6 +246,7 @@ def _open_phase(
     if not is_resumed and earlier.get("train_data") != config.train_data:
         read_run = max(read_run, data.usual_read_run(global_size))
     config = config.model_copy(update={"global_batch_size": global_size, "read_run": config.read_run or read_run})
+    refuse_lanes(config, data)
     return OpenPhase(with_chosen_order(config, data, world_size), architecture, loss, data, held_out)
 
 

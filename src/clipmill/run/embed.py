@@ -19,6 +19,7 @@ from clipmill.engine.precision import compute_dtype, cuda_kernels
 from clipmill.errors import DamagedSampleError, InputError
 from clipmill.evaluation.embedding_columns import EmbeddingColumns, first_caption
 from clipmill.evaluation.view_columns import ViewColumns
+from clipmill.models.naflex import takes_patches
 from clipmill.options.base import changed_among, flag_of
 from clipmill.options.common import CAPTION_OPTIONS, DEFAULT_BATCH_SIZE
 from clipmill.options.paths import absolute
@@ -62,6 +63,8 @@ def embed(
         built, dtype = opened.built, compute_dtype(config.precision)
         if not built.is_dual_encoder:
             raise InputError(f"{config.model} is a {built.kind}, which has no embeddings. Give a CLIP-style model.")
+        if config.views and takes_patches(built.architecture):
+            raise InputError("--views cannot be combined with NaFlex. Remove it.")
         opened.mention_alpha()
         info = StoreInfo(
             kind="embeddings",

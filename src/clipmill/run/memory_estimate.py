@@ -1,9 +1,11 @@
 """An upper bound on the memory that a rank needs at its peak."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
+from clipmill.config.naflex import naflex_schedule
 from clipmill.engine.batch_split import BatchSplit
 from clipmill.losses.tiles import gpu_tile_side, tile_side
 from clipmill.models.footprint import Footprint
@@ -30,6 +32,12 @@ class MemoryModel:
         optimizer_step = _MUON_COPIES * 4 * self.footprint.most_alike if self.config.opt == "muon" else 0
         return int(_LIBRARIES + self._state(split) + self._batch(split) + max(self._activations(split), optimizer_step))
 
+    @cached_property
+    def _growth(self) -> float:
+        """NaFlex steps with short sequences have so many times the samples, though no more image tokens."""
+        sizes = naflex.batch_sizes.sizes if (naflex := naflex_schedule(self.config)) else (1,)
+        return max(sizes) / min(sizes)
+
     def _state(self, split: BatchSplit) -> int:
         model, config = self.footprint, self.config
         weights, gradients = 4 * model.parameters, 4 * model.trainable
@@ -54,23 +62,27 @@ class MemoryModel:
         pictures = 2 * rows * self.footprint.input_values * (4 if self.config.aug_cfg.use_timm else 1)
         if self.config.views and self.config.cache_features is not False:  # or their cached features
             pictures = max(pictures, 2 * rows * self.footprint.towers[0].frozen_prefix)
+        split = split.resized(round(self._growth * split.global_size))
+        rows = len(split.rows(0))
         features = 6 * 2 * 4 * split.global_size * self.footprint.embedding_width
         side = gpu_tile_side(self.device_memory) if self.device_type == "cuda" else tile_side(torch.device("cpu"))
         return pictures + features + _LIVE_TILES * 4 * min(side**2, rows * split.global_size)
 
     def _activations(self, split: BatchSplit) -> float:
-        model, rows = self.footprint, split.largest_micro_batch
+        model = self.footprint
         share = split.recomputed_share if split.recompute else 0
         total = 0.0
         for number, tower in enumerate(model.towers):
             is_streamed = model.is_separable and number == 0
+            rows = split.largest_micro_batch * (self._growth if number else 1)
             kept = (1 - share) * tower.kept + share * tower.kept_if_recomputed
             graph = rows * kept + ((1 - share) * tower.cast_weights if tower.kept else 0)
             total += graph if is_streamed else split.kept_graphs * graph
             total += 0 if is_streamed else split.cached_prefixes * rows * tower.frozen_prefix
             total += share * tower.cast_weights  # autocast's cache holds them until the forward pass ends
         towers = [*model.towers, *(model.teacher.towers if model.teacher else ())]
-        working = _LIVE_LARGEST_TENSORS * max(tower.largest for tower in towers)
+        growths = [1, *[self._growth] * (len(towers) - 1)]
+        working = _LIVE_LARGEST_TENSORS * max(n * tower.largest for n, tower in zip(growths, towers, strict=True))
         if share:
-            working += max(tower.kept_by_a_block for tower in model.towers)
-        return total + rows * working
+            working += max(n * tower.kept_by_a_block for n, tower in zip(growths, model.towers, strict=False))
+        return total + split.largest_micro_batch * working

@@ -19,6 +19,7 @@ from clipmill.options.base import RawOptions
 from clipmill.recipes.recipe import Recipe
 from clipmill.run.build import prepare_method, prepare_model
 from clipmill.run.plan import RunPlan
+from clipmill.schedules import BatchSizes
 from clipmill.terminal import log, muted
 from clipmill.towers.adapters import stock_towers
 from clipmill.towers.freeze import freeze_and_adapt
@@ -52,9 +53,13 @@ def describe_phases(plan: RunPlan) -> tuple[Json, dict[str, str]]:
             if number >= plan.number and not plan.recipe.own_model:  # whose skeleton guesses at some shapes
                 _check_fit(skeleton.model, shapes, Change(size, config.keep_text_positions))
                 shapes, size = _shapes_of(skeleton.model), skeleton.image_size
+        # NaFlex steps all have about the tokens of one at the longest length, which is the skeleton's.
+        batch_size = min(BatchSizes.of(phase.batch_size).sizes)
+        counted = batch_size * (phase.last_step - phase.first_step) if skeleton.naflex else phase.samples
         described.append(
             phase.model_dump(include={"first_step", "last_step"})
-            | {"samples": phase.samples, "global_batch_size": phase.batch_size, "flops": flops * phase.samples}
+            | {"samples": phase.samples, "global_batch_size": batch_size, "flops": flops * counted}
+            | ({"naflex_seq_len": skeleton.naflex["seq_len"]} if skeleton.naflex else {})
             | {"image_size": skeleton.image_size, "context_length": skeleton.context_length}
             | {"first_lr": phase.schedule(phase.first_step), "last_lr": phase.schedule(phase.last_step - 1)}
         )
@@ -68,10 +73,13 @@ def describe_phases(plan: RunPlan) -> tuple[Json, dict[str, str]]:
 
 def _line(phase: Json, options: RawOptions) -> str:
     height, width = phase["image_size"]
+    size = f"{height}x{width} pixels"
+    if "naflex_seq_len" in phase:
+        size = f"{phase['naflex_seq_len']:,} patches at the longest"
     data = f", on {options['train_data']}" if options.get("train_data") else ""
     return (
         f"{phase['flops_share']:.1%} of the FLOPs: steps {phase['first_step'] + 1:,} to {phase['last_step']:,}, "
-        f"{phase['samples']:,} samples in batches of {phase['global_batch_size']:,}, {height}x{width} pixels, "
+        f"{phase['samples']:,} samples in batches of {phase['global_batch_size']:,}, {size}, "
         f"{phase['context_length']} tokens, lr {phase['first_lr']:.1e} to {phase['last_lr']:.1e}{data}"
     )
 
@@ -88,7 +96,7 @@ def _count_flops_on(device: str, config: TrainConfig, recipe: Recipe) -> tuple[S
     skeleton = own.build_skeleton(config, device) if own else build_skeleton(config, device, config.cache_dir)
     model, tokens = skeleton.model.train(), torch.full((2, skeleton.context_length), _ORDINARY_TOKEN)
     with torch.device(device):
-        towers = stock_towers(model, {"size": skeleton.image_size, "mean": [0.0], "std": [1.0]}, tokens)
+        towers = stock_towers(model, skeleton.preprocess, tokens)
     freeze_and_adapt(model, towers, config)
     with counting_flops() as count:
         if skeleton.has_decoder:

@@ -10,6 +10,7 @@ import torch
 
 from clipmill.checkpoint.contents import Checkpoint
 from clipmill.config.course import Course, DataOrder, Phase, first_sample_of_data
+from clipmill.config.naflex import NaFlexSchedule, batch_sizes_of, naflex_schedule
 from clipmill.config.phases import in_phase, phase_configs
 from clipmill.config.train_config import TrainConfig
 from clipmill.contracts import Json, Sampler
@@ -23,7 +24,7 @@ from clipmill.engine.optimizers import describe_optimizer
 from clipmill.errors import InputError, did_you_mean, listing
 from clipmill.models.from_open_clip import locate_weights
 from clipmill.models.resize import Change
-from clipmill.options.base import changed_among
+from clipmill.options.base import changed_among, refuse_changed
 from clipmill.options.common import EvaluationOptions
 from clipmill.recipes.lookup import find_recipe
 from clipmill.recipes.recipe import Evaluation, Recipe
@@ -141,6 +142,17 @@ class RunPlan:
         return augmentation_ramp(self.config, self.data, self.course, self.phase)
 
     @property
+    def naflex(self) -> NaFlexSchedule | None:
+        return naflex_schedule(self.config)
+
+    def batch_size_at(self, step: int) -> int:
+        """The global one, of a zero-based step. Under NaFlex, `split` is that of the longest sequence length."""
+        return batch_sizes_of(self.config)(step)
+
+    def micro_rows_at(self, step: int, rank: int) -> list[range]:
+        return self.split.resized(self.batch_size_at(step)).micro_rows(rank)
+
+    @property
     def side_files(self) -> dict[str, bytes]:
         """What else belongs in the run folder, by name."""
         return {"info.pkl": info_pickle(self.config, self.folder.path, self.total_samples)} if self.config.scale else {}
@@ -148,11 +160,8 @@ class RunPlan:
     @property
     def evaluation_cadences(self) -> list[Cadence]:
         """One for each task."""
-        steps, batch_size = self.config.eval_every_steps, self.split.global_size
-        return [
-            Cadence(steps * batch_size, batch_size) if steps else self.every_epochs(task.epochs_between)
-            for task in self.evaluations
-        ]
+        steps = self.config.eval_every_steps
+        return [Cadence(steps, 1) if steps else self.every_epochs(task.epochs_between) for task in self.evaluations]
 
     def as_json(self) -> Json:
         config = self.config
@@ -166,6 +175,11 @@ class RunPlan:
             "lr_scheduler": self.schedule.name,
             "warmup": self.schedule.warmup,
             "global_batch_size": self.split.global_size,
+            **(
+                {"naflex_batch_sizes": dict(zip(n.seq_lens, n.batch_sizes.sizes, strict=True))}
+                if (n := self.naflex)
+                else {}
+            ),
             "rank_batch_sizes": self.split.rank_sizes,
             "micro_batches": self.split.micro_batches,
             "micro_batch_size": self.split.largest_micro_batch,
@@ -216,6 +230,7 @@ class RunPlan:
             **self.survey,
             "batch": f"{split.global_size:,} over {split.world_size} rank(s): {sizes} each, "
             f"in {split.micro_batches} micro-batch(es) of up to {split.largest_micro_batch}",
+            **({"NaFlex": self.naflex.describe()} if self.naflex else {}),
             "memory": self.memory.describe() + split.describe_memory_use(),
             "steps": f"{schedule.total_steps:,}, {passes}{resumed}",
             "loss": self.loss,
@@ -252,6 +267,8 @@ def plan_run(
         first, *others = phase_configs(config, recipe.options)
         asked_epoch, resumed = first.train_num_samples, checkpoint if outset.is_resumed else None
         if start.theirs:
+            reason = "cannot resume open_clip's run, whose schedule is another. Pass its checkpoint as --pretrained."
+            refuse_changed(first, ("use_naflex", "naflex_seq_lens"), reason)
             outset = replace(outset, taken_over_at=start.step)
             others = [
                 with_their_batch(each, start.theirs) if _same_rank_batch(each, first) else each for each in others
@@ -386,8 +403,8 @@ def _warn_of_poor_choices(plan: RunPlan) -> None:
         )
     if plan.ramp and not plan.ramp(schedule.total_steps - 1):
         log.warning(f"The run ends before --aug-ramp-start {config.aug_ramp_start:g}, so nothing is ever augmented.")
-    if plan.split.global_size > samples:
-        log.warning(f"A batch of {plan.split.global_size:,} repeats samples: the data has only {samples:,}.")
+    if (largest := max(batch_sizes_of(config).sizes)) > samples:
+        log.warning(f"A batch of {largest:,} repeats samples: the data has only {samples:,}.")
     for size, passes in zip(plan.data.sizes, plan.source_passes, strict=True):
         if config.scale and config.total_samples and passes > _MOST_PASSES_AT_A_SCALE:
             log.warning(f"The data is small for --scale {config.scale}: {size:,} samples are seen {passes:,.0f} times.")

@@ -15,6 +15,7 @@ from clipmill.checkpoint.foreign import foreign_checkpoints
 from clipmill.checkpoint.open_clip_state import OpenClipState
 from clipmill.checkpoint.store import BEST
 from clipmill.config.course import Course
+from clipmill.config.naflex import training_seq_lens
 from clipmill.config.phases import FIXED_FOR_GOOD, FIXED_UNDER_LORA, MODEL_CHANGES, phase_configs
 from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
 from clipmill.contracts import Json
@@ -23,6 +24,7 @@ from clipmill.distributed import World
 from clipmill.errors import InputError, listing
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_model
+from clipmill.models.naflex import without_naflex
 from clipmill.models.weights import digest_of, weights_file
 from clipmill.options.base import RawOptions, flag_of, names_where, resolved, validated
 from clipmill.options.common import CommonOptions, ModelOptions
@@ -39,7 +41,7 @@ _FIXED = names_where(TrainConfig, "fixed")
 # These are judged by what they lead to, so that data and models may move.
 _JUDGED_BY_RESULT = (
     *("train_data", "data_root", "subset", "caption_table", "caption_table_key", "train_data_upsampling_factors"),
-    *ModelOptions.model_fields,
+    *(name for name in ModelOptions.model_fields if name not in _FIXED),
 )
 
 
@@ -115,6 +117,8 @@ def adopt_stored_options(config: TrainConfig, checkpoint: Checkpoint) -> TrainCo
     """Options that were left open keep the values that the first launch gave them."""
     stored = checkpoint.facts.config
     names = [name for name in ("global_batch_size", "read_run", "siglip") if getattr(config, name) is None]
+    if not training_seq_lens(config) and len(stored.get("naflex_seq_lens") or ()) == 1:  # the model's own
+        config = config.model_copy(update={"naflex_seq_lens": tuple(stored["naflex_seq_lens"])})
     return with_stored_order(config, stored).model_copy(update={name: stored[name] for name in names})
 
 
@@ -185,7 +189,7 @@ def check_pretrained(path: str | None, built: BuiltModel) -> None:
     """Compare the model with what its starting weights say of theirs. A checkpoint of ours is also verified."""
     if path and os.path.exists(path) and (stored := _description_beside(path)):
         before, now = (
-            {**preprocess, "size": None, "quick_gelu": bool(architecture.get("quick_gelu"))}
+            {**without_naflex(preprocess), "size": None, "quick_gelu": bool(architecture.get("quick_gelu"))}
             for architecture, preprocess in (
                 (stored["model_cfg"], built.preprocess | stored.get("preprocess_cfg", {})),
                 (built.architecture, built.preprocess),
@@ -198,7 +202,8 @@ def check_pretrained(path: str | None, built: BuiltModel) -> None:
 
 def check_same_preprocessing(preprocess: Json, config: TrainConfig, checkpoint: Checkpoint) -> None:
     """The size is part of the architecture, which has been compared."""
-    before = checkpoint.facts.model["preprocess_cfg"] | {"size": preprocess["size"]}
+    preprocess = without_naflex(preprocess)
+    before = without_naflex(checkpoint.facts.model["preprocess_cfg"]) | {"size": preprocess["size"]}
     _refuse_conflicts(list(_differences(before, preprocess, "the images' ")), config, checkpoint)
 
 

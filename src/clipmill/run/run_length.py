@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from fractions import Fraction
 
+from clipmill.config.naflex import naflex_schedule
 from clipmill.errors import InputError
 from clipmill.options.common import CommonOptions
 from clipmill.schedules import Schedule
@@ -13,12 +14,12 @@ def epoch_samples(config: CommonOptions, samples: int, total_samples: int) -> in
     """Under `--num-checkpoints` an epoch is a share of the run, as in DataComp."""
     if config.num_checkpoints:
         return -(-total_samples // config.num_checkpoints)
-    return config.train_num_samples or samples
+    return _samples_of_an_epoch(config, samples)
 
 
 def samples_asked(config: CommonOptions, samples: int) -> int:
     """The length, unless `--max-steps` gives it."""
-    return config.total_samples or _samples_in(config.epochs, config.train_num_samples or samples)
+    return config.total_samples or _samples_in(config.epochs, _samples_of_an_epoch(config, samples))
 
 
 def total_steps(config: CommonOptions, batch_size: int, samples: int) -> int:
@@ -45,6 +46,12 @@ def schedule_over(steps: range, config: CommonOptions, batch_size: int, epoch: i
         cooldown_end=config.lr_cooldown_end,
         cooldown_power=config.lr_cooldown_power,
     )
+
+
+def _samples_of_an_epoch(config: CommonOptions, samples: int) -> int:
+    if config.naflex_num_train_image_tokens and (naflex := naflex_schedule(config)):
+        return naflex.samples_in_tokens(config.naflex_num_train_image_tokens)
+    return config.train_num_samples or samples
 
 
 def _samples_in(epochs: float, epoch: int) -> int:

@@ -16,6 +16,7 @@ from clipmill.engine.precision import autocast, compute_dtype
 from clipmill.errors import DamagedSampleError, InputError
 from clipmill.images.decode import decode_image, visible_rgb
 from clipmill.models.built_model import BuiltModel
+from clipmill.models.naflex import stacked_inputs
 from clipmill.options.base import validated
 from clipmill.options.common import ModelOptions
 from clipmill.run.load import open_model
@@ -60,7 +61,7 @@ def search(
         if picture is None:
             query = towers.encode_text(tokenize(built.tokenizer, [text or ""], [0]).to(world.device), normalize=True)
         else:
-            query = towers.encode_image(built.transform(picture)[None].to(world.device), normalize=True)
+            query = towers.encode_image(stacked_inputs(built.transform, [picture], world.device), normalize=True)
     return nearest_pictures(Metadata.open(opened.folder), query[0].float().cpu().numpy(), k, config.workers)
 
 

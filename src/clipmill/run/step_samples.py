@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from clipmill.checkpoint.discovery import ALONE, open_newest
 from clipmill.config.course import read_course
 from clipmill.config.layers import merge_layers
+from clipmill.config.naflex import batch_sizes_of, naflex_schedule
 from clipmill.config.resolve import resolve
 from clipmill.config.scales import with_scale
 from clipmill.config.train_config import TrainConfig
@@ -61,6 +62,10 @@ def list_samples(run: Place, step: int, overrides: RawOptions, allowed: Sequence
     if change or orders[-1].ids != data.source_ids:
         reason = change[0] if change else "the data has changed"
         raise InputError(f"The samples of {run} cannot be listed: {reason}. Point --train-data at the original.")
+    naflex = naflex_schedule(config)
+    if naflex and step > phase.last_step:
+        raise InputError(f"--step {step} is past the end of {run}, which has {phase.last_step:,} steps.")
+    batch_size, shape = batch_sizes_of(config)(step - 1), naflex.shape(step - 1)._asdict() if naflex else {}
     sampler = continued_sampler(data, config, orders, phase.sample_offset, ALONE)
     ramp = augmentation_ramp(config, data, course, phase)
     in_step = config.model_copy(update={"aug_cfg": weakened(config.aug_cfg, ramp(step - 1) if ramp else 1)})
@@ -70,10 +75,10 @@ def list_samples(run: Place, step: int, overrides: RawOptions, allowed: Sequence
         return {"key": record.key, "shard": record.origin, **recipe.describe_sample(in_step, record, seed)}
 
     entries: list[Json] = []
-    for first in range(0, config.global_batch_size, _ROWS_AT_ONCE):
-        rows = range(first, min(first + _ROWS_AT_ONCE, config.global_batch_size))
+    for first in range(0, batch_size, _ROWS_AT_ONCE):
+        rows = range(first, min(first + _ROWS_AT_ONCE, batch_size))
         for entry, damaged in read_rows(data.source, sampler, step - 1, rows, describe):
-            entries.append({"row": len(entries), **entry, "replaces": damaged[0].key if damaged else None})
+            entries.append({"row": len(entries), **entry, **shape, "replaces": damaged[0].key if damaged else None})
     return entries
 
 

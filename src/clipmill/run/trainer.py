@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import torch
 
@@ -37,6 +38,7 @@ from clipmill.hooks.wandb_id import keep_wandb_id
 from clipmill.images.crop import enough_side
 from clipmill.images.decode import is_large_jpeg
 from clipmill.interruption import Interrupted, interruptible, nothing_to_save
+from clipmill.models.naflex import largest_size
 from clipmill.options.base import RawOptions, resolved
 from clipmill.options.yaml_files import to_yaml
 from clipmill.recipes.lookup import find_recipe
@@ -221,11 +223,11 @@ class Trainer(ExitStack):
             watch = Histograms(parts.state.weights.parameters(), self.log_metrics, every, world.is_main)
             update = replace(update, watch=watch)
         loader = StepLoader(
-            plan.data.source, plan.sampler(world), parts.method.transform, plan.ramp, not plan.data.streams
+            plan.data.source, plan.sampler(world), parts.method.transform, plan.ramp, not plan.data.streams, plan.naflex
         )
-        rows = plan.split.micro_rows(world.rank)
+        rows, rows_at = plan.split.micro_rows(world.rank), partial(plan.micro_rows_at, rank=world.rank)
         try:
-            with loader.stream(self.steps, rows, config.workers, world.device, world.timeout) as own:
+            with loader.stream(self.steps, rows, config.workers, world.device, world.timeout, rows_at) as own:
                 data = _begun_together(own, world)
                 reason = run_steps(parts.state, update, data, plan.schedule, hooks, world, plan.phase.last_step)
         except Interrupted as interruption:  # on every rank, and the last finished step is saved
@@ -287,7 +289,7 @@ class Trainer(ExitStack):
     def _hooks(self, opened: ExitStack) -> list[Hook]:
         """In the order in which they run after a step."""
         plan, parts, world, workspace, config = self.plan, self.parts, self.world, self.workspace, self.plan.config
-        batch_size, total = plan.split.global_size, plan.schedule.total_steps
+        total, chance_loss = plan.schedule.total_steps, parts.method.chance_loss
         checkpoints = self._checkpoint_hook(opened)
         advance = opened.enter_context(progress("training", total, plan.first_step, plain_lines=False))
         throughput = Throughput(
@@ -306,11 +308,15 @@ class Trainer(ExitStack):
                 advance,
                 throughput,
                 config.log_every_n_steps,
-                batch_size,
+                plan.phase.samples_at,
                 total,
-                plan.phase.sample_offset,
             ),
-            HealthHook(config.log_every_n_steps, config.max_skipped_steps, parts.method.chance_loss(batch_size), total),
+            HealthHook(
+                config.log_every_n_steps,
+                config.max_skipped_steps,
+                lambda step: chance_loss(plan.batch_size_at(step)),
+                total,
+            ),
             checkpoints,
             self._evaluation_hook(checkpoints),
         ]
@@ -378,7 +384,7 @@ class Trainer(ExitStack):
         config, data = self.plan.config, self.plan.data
         if config.scaled_decoding or data.streams:
             return False
-        side = enough_side(self.parts.built.preprocess["size"], config.aug_cfg)
+        side = enough_side(largest_size(self.parts.built.preprocess, config), config.aug_cfg)
         try:
             records = interruptible(lambda: list(spot_check(data.source, most=16)))
         except ClipmillError:  # the loader meets it too, and then every rank saves

@@ -14,6 +14,7 @@ from clipmill.contracts import Batch, Json
 from clipmill.options.common import ExecutionOptions
 from clipmill.towers.blocks import repeated_blocks
 from clipmill.towers.normalize import Normalize
+from clipmill.towers.patches import pad_patches
 from clipmill.towers.tower import Collate, ImageModel, LibraryModule, Side, Tower, compile_module
 from clipmill.towers.transformers_towers import TransformersModel
 
@@ -43,8 +44,15 @@ class StockTower(nn.Module, Tower):
 
     def example_batch(self, collate: Collate, size: int | None = None) -> Batch:
         """On the tower's device."""
+        return self._on_device(collate(self.examples()[:size]))
+
+    def check_batch(self, collate: Collate) -> Batch:
+        """On which a fast path must give the stock output."""
+        return self.example_batch(collate)
+
+    def _on_device(self, batch: Batch) -> Batch:
         device = next(self.module.parameters(), torch.empty(0)).device
-        return {name: tensor.to(device) for name, tensor in collate(self.examples()[:size]).items()}
+        return {name: tensor.to(device) for name, tensor in batch.items()}
 
     @property
     def recomputes(self) -> bool:
@@ -87,6 +95,42 @@ class TimmTower(ImageTower):
         self.head: nn.Module = visual.head
 
 
+class NaFlexTower(StockTower):
+    """Takes grids of patches, and pads them as its library does."""
+
+    def __init__(
+        self, module: nn.Module, forward: Callable[..., Tensor], preprocess: Json, head: nn.Module | None = None
+    ) -> None:
+        """`head` is open_clip's on timm's trunk. Without one, the module is transformers'."""
+        super().__init__(module, forward, None)
+        self.collate = pad_patches
+        self.normalize = Normalize(preprocess)
+        self.head = head
+        self._encode_inputs = forward
+        self._seq_len, self._patch_size = preprocess["naflex"]["seq_len"], preprocess["naflex"]["patch_size"]
+
+    def pool(self, batch: Batch) -> Tensor:
+        return self._encode_inputs(self.library_inputs(batch))
+
+    def library_inputs(self, batch: Batch) -> Batch:
+        patches, valid = self.normalize.patches(batch["patches"]), batch["patch_valid"]
+        if self.head is None:
+            shapes = batch["patch_grids"]
+            return {"pixel_values": patches.flatten(2), "pixel_attention_mask": valid.int(), "spatial_shapes": shapes}
+        return {"patches": patches, "patch_coord": batch["patch_coord"], "patch_valid": valid}
+
+    def examples(self) -> Tensor:
+        return self._noise(2, 1, self._seq_len)
+
+    def check_batch(self, collate: Collate) -> Batch:
+        """Unsorted, with two of one length, and with sides that shrink and stretch any table of positions."""
+        return self._on_device(collate([self._noise(*grid) for grid in ((2, 33), (3, 2), (17, 1), (2, 3))]))
+
+    def _noise(self, *shape: int) -> Tensor:
+        size, generator = self._patch_size, torch.Generator().manual_seed(0)
+        return torch.randint(256, (*shape, size, size, 3), generator=generator, dtype=torch.uint8, device="cpu")
+
+
 class TextTower(StockTower):
     def __init__(
         self,
@@ -123,13 +167,17 @@ def stock_towers(model: ImageModel, preprocess: Json, tokens: Tensor) -> dict[Si
     """`tokens` are example captions. A model of no known library has only an image tower."""
     if isinstance(model, TransformersModel):
         return {
-            "image": ImageTower(model.vision_model, model.pool_image, preprocess, model.visual_projection),
+            "image": NaFlexTower(model.vision_model, model.pool_image, preprocess)
+            if "naflex" in preprocess
+            else ImageTower(model.vision_model, model.pool_image, preprocess, model.visual_projection),
             "text": TextTower(model.text_model, model.pool_text, tokens, model.text_projection),
         }
     kind = TimmTower if isinstance(model.visual, TimmModel) else ImageTower
     # CoCa alone normalizes unless it is told not to.
     encode = partial(model.encode_image, normalize=False) if isinstance(model, open_clip.CoCa) else model.encode_image
     towers: dict[Side, StockTower] = {"image": kind(model.visual, encode, preprocess)}
+    if "naflex" in preprocess and isinstance(model.visual, TimmModel):
+        towers["image"] = NaFlexTower(model.visual.trunk, encode, preprocess, model.visual.head)
     if isinstance(model, open_clip.CLIP | open_clip.CustomTextCLIP | open_clip.CoCa):
         towers["text"] = OpenClipTextTower(model, tokens)
     return towers

@@ -33,16 +33,20 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -
     return mixed.transpose(1, 2).flatten(2)
 
 
-def attend_from_one(query: Tensor, tokens: Tensor, key: Projection, value: Projection, heads: int) -> Tensor:
+def attend_from_one(
+    query: Tensor, tokens: Tensor, key: Projection, value: Projection, heads: int, valid: Tensor | None = None
+) -> Tensor:
     """Attention of one projected query in each row, batch x 1 x width, over tokens that are not yet projected.
 
     Matrix products associate. So the key projection is applied to the query, and the value projection to each head's
-    weighted mean of the tokens, and neither is applied to every token.
+    weighted mean of the tokens, and neither is applied to every token. Tokens that are not `valid` are padding.
     """
     query = query.reshape(len(query), heads, -1)
     query = query * query.shape[-1] ** -0.5
     folded = torch.einsum("bhd,hdw->bhw", query, key.weight.unflatten(0, (heads, -1)))
     scores = folded @ tokens.transpose(1, 2)
+    if valid is not None:
+        scores = scores.masked_fill(~valid[:, None], -torch.inf)
     if key.bias is not None:  # softmax ignores it, but DDP expects its gradient, which is zero
         scores = scores + 0 * key.bias.sum().to(scores.dtype)
     mixed = torch.einsum("bhw,hdw->bhd", scores.softmax(-1) @ tokens, value.weight.unflatten(0, (heads, -1)))

@@ -49,7 +49,10 @@ class Towers(nn.Module):
             for side, tower in self._towers.items()
             if side in locked
         }
-        self.frozen_parts = list(self._locked.values())  # whose outputs a run may cache
+        # Those whose outputs a run may cache. NaFlex images never come again, since --views refuses them.
+        self.frozen_parts = [
+            part for side, part in self._locked.items() if side == "text" or "naflex" not in preprocess
+        ]
         if "image" not in locked and isinstance(self.image, FastImageTower):
             self.frozen_parts += filter(None, [self.image.frozen_prefix(stock["image"].module)])
         for part in self.frozen_parts:

@@ -8,6 +8,7 @@ import torch
 from clipmill.errors import first_line
 from clipmill.towers.adapters import StockTower
 from clipmill.towers.bucketed_text import BucketedText
+from clipmill.towers.fast_naflex import FastNaFlexVit, FastSiglip2Vision
 from clipmill.towers.fast_open_clip import FastVisionTransformer, fast_text_transformer
 from clipmill.towers.fast_timm import FastTimmTransformer
 from clipmill.towers.fast_transformers import FastClipVision, FastSiglipText, FastSiglipVision, PackedClipText
@@ -23,6 +24,8 @@ FAST_PATHS: dict[Side, dict[str, FastPath]] = {
         "timm.Eva": FastTimmTransformer,
         "transformers.AltCLIPVisionModel": FastClipVision,
         "transformers.ChineseCLIPVisionModel": FastClipVision,
+        "timm.NaFlexVit": FastNaFlexVit,
+        "transformers.Siglip2VisionModel": FastSiglip2Vision,
         "transformers.CLIPVisionModel": FastClipVision,
         "transformers.MetaClip2VisionModel": FastClipVision,
         "transformers.SiglipVisionModel": FastSiglipVision,
@@ -33,6 +36,7 @@ FAST_PATHS: dict[Side, dict[str, FastPath]] = {
         "open_clip.HFTextEncoder": BucketedText,
         "transformers.CLIPTextModel": PackedClipText,
         "transformers.SiglipTextModel": FastSiglipText,
+        "transformers.Siglip2TextModel": FastSiglipText,
         "transformers.PreTrainedModel": BucketedText,
     },
 }
@@ -56,9 +60,9 @@ def fast_path(side: Side, stock: StockTower) -> Tower:
     """Raises `NotExactError`. Call this in evaluation mode, in float32."""
     fast = unchecked_fast_path(side, stock)
     with using_tf32(False):
-        theirs = stock.encode(stock.example_batch(stock.collate))
+        theirs = stock.encode(stock.check_batch(stock.collate))
         try:
-            ours = fast.encode(stock.example_batch(fast.collate))
+            ours = fast.encode(stock.check_batch(fast.collate))
         except (AttributeError, TypeError, RuntimeError) as error:
             raise NotExactError(f"the fast path fails on it ({first_line(error)})") from None
     if ours.shape != theirs.shape:

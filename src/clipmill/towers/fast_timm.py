@@ -111,15 +111,23 @@ class FastTimmTransformer(FastImageTower):
 
     def _pooled(self, tokens: Tensor) -> Tensor:
         trunk: LibraryModule = self.trunk
-        pool: LibraryModule = trunk.attn_pool
-        is_plain = type(pool) is AttentionPoolLatent and pool.latent_len == 1 and pool.pos_embed is None
-        if not is_plain or not isinstance(pool.k_norm, nn.Identity):
+        if not is_plain_pool(trunk.attn_pool):
             return trunk.pool(tokens)
         if not getattr(trunk, "pool_include_prefix", True):
             tokens = tokens[:, trunk.num_prefix_tokens :]
-        key, value = split_projections(pool.kv.weight, pool.kv.bias, 2)
-        x = pool.proj_drop(pool.proj(attend_from_one(pool.q(pool.latent), tokens, key, value, pool.num_heads)))
-        return (x if pool.mlp is None else x + pool.mlp(pool.norm(x)))[:, 0]
+        return latent_pool(trunk.attn_pool, tokens)
+
+
+def is_plain_pool(pool: LibraryModule) -> bool:
+    """Whether `latent_pool` can stand in for it."""
+    is_plain = type(pool) is AttentionPoolLatent and pool.latent_len == 1 and pool.pos_embed is None
+    return is_plain and isinstance(pool.k_norm, nn.Identity)
+
+
+def latent_pool(pool: LibraryModule, tokens: Tensor, valid: Tensor | None = None) -> Tensor:
+    key, value = split_projections(pool.kv.weight, pool.kv.bias, 2)
+    x = pool.proj_drop(pool.proj(attend_from_one(pool.q(pool.latent), tokens, key, value, pool.num_heads, valid)))
+    return (x if pool.mlp is None else x + pool.mlp(pool.norm(x)))[:, 0]
 
 
 def _scaled(x: Tensor, gamma: Tensor | None) -> Tensor:

@@ -82,12 +82,16 @@ class FastSiglipVision(_VisionTower):
         return Tokens(self.patches(batch) + self.model.embeddings.position_embedding.weight)
 
     def pool(self, batch: Batch) -> Tensor:
-        head, attention = self.model.head, self.model.head.attention
-        tokens = self.model.post_layernorm(self.last_states(batch))
-        query, key, value = split_projections(attention.in_proj_weight, attention.in_proj_bias, 3)
-        mixed = attend_from_one(F.linear(head.probe, *query), tokens, key, value, attention.num_heads)
-        x = attention.out_proj(mixed)
-        return (x + head.mlp(head.layernorm(x)))[:, 0]
+        return probe_pool(self.model.head, self.model.post_layernorm(self.last_states(batch)))
+
+
+def probe_pool(head: LibraryModule, tokens: Tensor, valid: Tensor | None = None) -> Tensor:
+    """SigLIP's attention pooling."""
+    attention = head.attention
+    query, key, value = split_projections(attention.in_proj_weight, attention.in_proj_bias, 3)
+    mixed = attend_from_one(F.linear(head.probe, *query), tokens, key, value, attention.num_heads, valid)
+    x = attention.out_proj(mixed)
+    return (x + head.mlp(head.layernorm(x)))[:, 0]
 
 
 class PackedClipText(_TextTower):

@@ -21,6 +21,12 @@ class Normalize(nn.Module):
         images = images.permute(0, 3, 1, 2).contiguous()
         return images.to(self.mean.dtype).sub_(self.mean).div_(self.std) if images.dtype == torch.uint8 else images
 
+    def patches(self, patches: Tensor) -> Tensor:
+        """The same for any shape that ends in RGB, which stays last."""
+        if patches.dtype != torch.uint8:
+            return patches
+        return patches.to(self.mean.dtype).sub_(self.mean.flatten()).div_(self.std.flatten())
+
 
 def unit(features: Tensor) -> Tensor:
     """In at least float32, whatever autocast gave."""

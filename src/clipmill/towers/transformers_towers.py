@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from clipmill.contracts import Batch
 from clipmill.towers.tower import ClipModel, evaluation_mode
 
 if TYPE_CHECKING:
@@ -42,14 +43,15 @@ class TransformersModel(ClipModel):
     def text(self) -> nn.Module:
         return self.text_model
 
-    def pool_image(self, images: Tensor) -> Tensor:
-        return _pooled(self.vision_model(pixel_values=images), None)
+    def pool_image(self, images: Tensor | Batch) -> Tensor:
+        """A NaFlex model takes all the tensors that its image processor gives."""
+        return _pooled(self.vision_model(**({"pixel_values": images} if isinstance(images, Tensor) else images)), None)
 
     def pool_text(self, tokens: Tensor) -> Tensor:
         mask = None if self.mask_token is None else attention_mask(tokens, self.mask_token)
         return _pooled(self.text_model(input_ids=tokens, attention_mask=mask), mask, self.pools_first_token)
 
-    def encode_image(self, images: Tensor, normalize: bool = False) -> Tensor:
+    def encode_image(self, images: Tensor | Batch, normalize: bool = False) -> Tensor:
         features = self.visual_projection(self.pool_image(images))
         return F.normalize(features, dim=-1) if normalize else features
 

@@ -7,6 +7,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from clipmill.contracts import Batch
 from clipmill.evaluation.encoder import MAX_CHARACTERS, Encoder, Note
 from clipmill.evaluation.metrics import Scores
 from clipmill.evaluation.task import CaptionedTask
@@ -40,8 +41,8 @@ class CaptionTask(CaptionedTask):
         device, chunk = encoder.world.device, self.options.caption_loss_chunk_size or usual_chunk(tokenizer.inner.size)
         search, width = model.search(self.options), longest_caption(self.options, model.context_length)
 
-        def rows_of(images: Tensor, shown: Tensor, notes: list[Note]) -> Tensor:
-            vectors = model.encode_image(images)
+        def rows_of(batch: Batch, shown: Tensor, notes: list[Note]) -> Tensor:
+            vectors = model.encode_image(batch["images"])
             written = torch.tensor([row + [PADDING] * (width - len(row)) for row in search(vectors)], device=device)
             sums = _summed_losses(encoder, vectors, shown, [references for _, references in notes], chunk)
             return torch.cat([sums, written[shown].double()], dim=1)

@@ -1,15 +1,15 @@
 """The report's pictures with their best-matching captions."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from PIL import Image
-from torch import Tensor
 
 from clipmill.evaluation.retrieval import RetrievalTask
 from clipmill.evaluation.zeroshot import ZeroShotTask
 from clipmill.images.decode import decode_image
+from clipmill.models.naflex import stacked_inputs
 from clipmill.recipes.recipe import Trained
 from clipmill.recipes.shared.examples import (
     PICTURES,
@@ -49,13 +49,12 @@ def _of_classes(trained: Trained, data: LabelledImages) -> Gallery:
 
 def _gallery(trained: Trained, pictures: Iterator[Picture], competing: Iterable[str], origin: str) -> Gallery:
     shown, captions = list(itertools.islice(pictures, PICTURES)), list(dict.fromkeys(competing))
-    transform = trained.built.transform
-
-    def embed(encode: Callable[..., Tensor], inputs: Tensor) -> Tensor:
-        return torch.cat([encode(part.to(trained.device), normalize=True) for part in inputs.split(trained.batch_size)])
-
-    images = embed(trained.model.encode_image, torch.stack([transform(Image.fromarray(p.pixels)) for p in shown]))
-    texts = embed(trained.model.encode_text, trained.built.tokenizer(captions))
+    built, model, device, size = trained.built, trained.model, trained.device, trained.batch_size
+    opened = [Image.fromarray(picture.pixels) for picture in shown]
+    inputs = (stacked_inputs(built.transform, opened[n : n + size], device) for n in range(0, len(opened), size))
+    images = torch.cat([model.encode_image(part, normalize=True) for part in inputs])
+    tokens = built.tokenizer(captions).split(size)
+    texts = torch.cat([model.encode_text(part.to(device), normalize=True) for part in tokens])
     cards = [_card(picture, captions, row) for picture, row in zip(shown, (images @ texts.T).tolist(), strict=True)]
     explanation = (
         f"{origin}, each with the nearest of {len(captions):,} captions and their cosine similarities. An "

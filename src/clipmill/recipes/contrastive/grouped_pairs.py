@@ -6,7 +6,8 @@ from typing import Self
 
 import torch
 
-from clipmill.contracts import Augmenting, Batch, Transform
+from clipmill.config.naflex import PatchShape
+from clipmill.contracts import Augmenting, Batch, Patching, Transform
 from clipmill.options.base import resolved
 from clipmill.recipes.contrastive.options import ContrastiveOptions
 from clipmill.recipes.recipe import Method
@@ -33,6 +34,10 @@ class WithGroups:
     def at_strength(self, strength: float) -> Self:
         assert isinstance(self.inner, Augmenting)
         return replace(self, inner=self.inner.at_strength(strength))
+
+    def at_shape(self, shape: PatchShape) -> Self:
+        assert isinstance(self.inner, Patching)
+        return replace(self, inner=self.inner.at_shape(shape))
 
 
 def with_groups(method: Method, config: ContrastiveOptions) -> Method:

@@ -17,6 +17,7 @@ from clipmill.losses.siglip import siglip_loss
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import is_generative, read_architecture
 from clipmill.models.footprint import Footprint
+from clipmill.models.naflex import takes_patches
 from clipmill.options.base import refuse_changed
 from clipmill.options.matryoshka import require_within
 from clipmill.recipes.contrastive.best_matches import best_matches
@@ -84,6 +85,12 @@ class Contrastive(Objective):
 
 
 def _choose_loss(config: ContrastiveOptions, architecture: Json) -> str:
+    if takes_patches(architecture):
+        refuse_changed(config, ("distill_model", "teacher_embeddings"), "cannot be combined with NaFlex. Remove it.")
+        if is_generative(architecture):
+            raise InputError(
+                f"{config.model} is a CoCa model, which needs images of a fixed size. Remove --use-naflex."
+            )
     if is_generative(architecture):
         check_coca_options(config)
         return "coca"
@@ -157,4 +164,5 @@ RECIPE: Recipe[ContrastiveOptions] = Recipe(
     survey=_survey,
     hold_out=hold_out_pairs,
     warnings=poor_choices,
+    takes_patches=True,
 )

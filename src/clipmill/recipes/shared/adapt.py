@@ -10,7 +10,8 @@ from clipmill.data.augment import Augment
 from clipmill.data.pair_transform import PairTransform
 from clipmill.engine.optimizers import decay_groups, with_lr_scales
 from clipmill.models.built_model import BuiltModel
-from clipmill.options.common import CommonOptions, ReadOptions
+from clipmill.models.naflex import largest_size
+from clipmill.options.common import CommonOptions
 from clipmill.sources.pair_reader import PairReader
 from clipmill.towers.dual_encoder import Towers
 from clipmill.towers.freeze import freeze_and_adapt
@@ -49,9 +50,9 @@ def adapt(built: BuiltModel, config: CommonOptions, frozen: Iterable[nn.Module |
     return Adapted(towers, groups, routes | {"trainable": count_trainable(list(model.parameters()), config.lora_rank)})
 
 
-def pair_transform(config: ReadOptions, built: BuiltModel, towers: Towers) -> PairTransform:
+def pair_transform(config: CommonOptions, built: BuiltModel, towers: Towers) -> PairTransform:
     augment = Augment(config.aug_cfg, built.preprocess)
-    read = PairReader.from_options(config, built.preprocess["size"])
+    read = PairReader.from_options(config, largest_size(built.preprocess, config))
     return PairTransform(augment, read, built.tokenizer, towers.text.collate, towers.image.collate)
 
 

@@ -6,6 +6,7 @@ from clipmill.errors import InputError
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_model
 from clipmill.models.footprint import Footprint, measure_footprint
+from clipmill.models.naflex import takes_patches
 from clipmill.options.common import ModelOptions
 from clipmill.recipes.shared.options import TeacherOptions
 
@@ -21,6 +22,8 @@ def teacher_options(config: TeacherOptions) -> ModelOptions:
 
 def build_teacher(config: TeacherOptions, cache_dir: str | None) -> BuiltModel:
     built = build_model(teacher_options(config), cache_dir=cache_dir)
+    if takes_patches(built.architecture):
+        raise InputError(f"{config.distill_model} is a NaFlex model, which cannot be a teacher. Choose another.")
     if built.weights is None:
         raise InputError(f"The teacher {config.distill_model} has random weights. Give --distill-pretrained.")
     return built

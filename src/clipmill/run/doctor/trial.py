@@ -80,7 +80,8 @@ class Trial:
         sample_bytes = sum(tensor.nbytes for tensor in first.batch.values()) // len(rows)
         # A weight that trains has two moments too.
         checkpoint = sum(p.nbytes * (3 if p.requires_grad else 1) for p in built.model.parameters())
-        self.sizes = Sizes(sample_bytes * plan.split.largest_micro_batch, plan.split.micro_batches, checkpoint)
+        micro_batch = plan.split.resized(plan.batch_size_at(0)).largest_micro_batch
+        self.sizes = Sizes(sample_bytes * micro_batch, plan.split.micro_batches, checkpoint)
 
         samples, tried = batches * len(rows), (batches + 1) * len(rows)
         if len(damaged) > plan.config.max_damaged_fraction * tried:
@@ -102,7 +103,7 @@ class Trial:
     def check_update(self, world: World) -> Finding:
         """Every rank calls this. Both paths run in float32, on the same few samples, without dropout."""
         small: RawOptions = {"global_batch_size": _ROWS_OF_A_RANK * world.size, "batch_size": None, "accum_freq": 2}
-        small |= {"kept_graphs": 1, "precision": "fp32", "lanes": None, "read_run": None}
+        small |= {"kept_graphs": 1, "precision": "fp32", "lanes": None, "read_run": None, "naflex_loss_scale": "none"}
         plain: RawOptions = dict.fromkeys(("fast_towers", "torchcompile", "fsdp", "grad_checkpointing"), False)
         with using_tf32(False):
             plain_loss, expected = _plain_gradients(*self._first_step(small | plain, world), world)
@@ -133,14 +134,14 @@ class Trial:
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass for these in evaluation mode
                 module.train().dropout = 0.0
         with _loader_of(plan, parts.method.transform, world) as loader:
-            loaded = [loader.load((0, rows)).batch for rows in plan.split.micro_rows(world.rank)]
+            loaded = [loader.load((0, rows)).batch for rows in plan.micro_rows_at(0, world.rank)]
         return parts, [{name: tensor.to(world.device) for name, tensor in batch.items()} for batch in loaded]
 
 
 @contextmanager
 def _loader_of(plan: RunPlan, transform: Transform, world: World) -> Iterator[StepLoader]:
     try:
-        yield StepLoader(plan.data.source, plan.sampler(world), transform)
+        yield StepLoader(plan.data.source, plan.sampler(world), transform, naflex=plan.naflex)
     finally:
         cancel_background()
 
@@ -162,7 +163,7 @@ def _plain_gradients(parts: BuiltRun, batches: list[Batch], world: World) -> tup
         everyones[world.rank] = own
         features = {name: torch.cat([each[name].to(world.device) for each in everyones]) for name in own}
         with dense_losses():
-            joint = objective.joint_loss(features, range(_ROWS_OF_A_RANK * world.size))
+            joint = objective.joint_loss(features, range(len(next(iter(features.values())))))
     for name in outputs[0].sums:
         count = sum(world.gather(sum(float(objective.counts(batch)[name]) for batch in batches)))
         terms = terms + sum(each.sums[name] for each in outputs) / (count or 1)
