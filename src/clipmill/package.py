@@ -13,6 +13,7 @@ class RecipeEntry(NamedTuple):
 class Command(NamedTuple):
     purpose: str
     module: str  # with `add_arguments` and `run`
+    function: str  # what `clipmill` offers under the command's name
     fills_a_store: bool = False  # if so, `clipmill submit` takes it as it takes `embed`, and calls its `check`
 
 

@@ -1,4 +1,4 @@
-"""Logs and progress on standard error: a live bar on a terminal, plain lines elsewhere."""
+"""Logs and progress on standard error: a live bar on a terminal or in a notebook, plain lines elsewhere."""
 
 import logging
 import re
@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from clipmill.distributed_env import rank_from_env
+from clipmill.notebook import NotebookBar, is_in_notebook
 
 T = TypeVar("T")
 log = logging.getLogger("clipmill")
@@ -87,7 +88,22 @@ def progress(
     label: str, total: int | None, done: int = 0, *, plain_lines: bool = True
 ) -> Iterator[Callable[[int], None]]:
     """Yield a function that takes the number of newly finished units."""
-    if sys.stderr.isatty() and is_first_process() and log.isEnabledFor(logging.INFO):
+    is_shown = is_first_process() and log.isEnabledFor(logging.INFO)
+    if is_shown and is_in_notebook():
+        output = NotebookBar(label, total, done)
+        update = _at_most_every(0.2, output.draw)
+
+        def advance_output(units: int) -> None:
+            output.done += units
+            update()
+
+        try:
+            yield advance_output
+        finally:
+            output.draw(is_over=True)
+        return
+
+    if is_shown and sys.stderr.isatty():
         from rich import progress as bars
         from rich.console import Console
 

@@ -97,7 +97,7 @@ def test_a_job_on_whole_nodes_asks_for_all_their_memory_unless_the_user_asks_oth
         (["--", "train"], "--train-data"),
         (["--", "eval", "model"], "--data"),
         (["--nodes", "2", "--", "reshard", "-i", "a", "-o", "b", "--merge"], "Leave out --part"),
-        (["--nodes", "0", "--", *TRAIN], "at least 1"),
+        (["--nodes", "0", "--", *TRAIN], "greater than or equal to 1"),
         (["--time", "4h", "--", *TRAIN], "not a time limit"),
         (["--time", "5", "--warning-seconds", "300", "--", *TRAIN], "leaves nothing"),
         (["--account", "a\ntouch b", "--", *TRAIN], "not one option"),

@@ -1,31 +1,17 @@
 """Arguments that the data commands share."""
 
 import argparse
-from collections.abc import Callable
+from typing import Any
 
-from clipmill.config.flags import add_flags, typed_options
-from clipmill.config.layers import merge_layers
-from clipmill.config.resolve import with_absolute_paths
-from clipmill.config.train_config import TrainConfig
-from clipmill.options.common import READING_OPTIONS
+from clipmill.config.flags import typed_options
 from clipmill.parallel import usable_cores
-
-
-def number_in(low: float, high: float = float("inf"), kind: type = int) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not low <= (value := kind(text)) <= high:
-            most = f" and at most {high}" if high < float("inf") else ""
-            raise argparse.ArgumentTypeError(f"must be at least {low}{most}")
-        return value
-
-    return number
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
     names = "-j", "--num-workers", "--workers"
     parser.add_argument(
         *names,
-        type=number_in(0),
+        type=int,
         default=usable_cores(),
         metavar="N",
         help="Number of worker processes (default: one for each CPU core)",
@@ -56,11 +42,14 @@ def add_store_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
     add("--overwrite", action="store_true", help="Replace what an earlier command stored in the output folder")
 
 
-def add_reading_flags(parser: argparse.ArgumentParser, *others: str) -> None:
+def add_template_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--template", nargs="+", action="extend", metavar="TEXT", help="The same as --caption-template")
-    add_flags(parser, *READING_OPTIONS, *others)
 
 
-def reading_config(arguments: argparse.Namespace, data: str) -> TrainConfig:
-    options = {"train_data": data, "caption_template": arguments.template} | typed_options(arguments)
-    return with_absolute_paths(merge_layers(("", options)))
+def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"caption_template": arguments.template} | typed_options(arguments)
+
+
+def values_of(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """As keyword arguments for the command's function."""
+    return {name: getattr(arguments, name) for name in names}

@@ -1,13 +1,8 @@
 import argparse
 import json
-from pathlib import Path
 
+from clipmill.api.demo import demo
 from clipmill.config.flags import add_train_flags, typed_options
-from clipmill.config.layers import merge_layers
-from clipmill.errors import InputError
-from clipmill.options.paths import absolute
-from clipmill.registry import DEFAULT_RECIPE
-from clipmill.storage.urls import is_url
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,22 +16,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    typed = merge_layers(("", typed_options(arguments)))
-    named = arguments.folder or ("logs/demo" if typed.recipe == DEFAULT_RECIPE else f"logs/demo-{typed.recipe}")
-    if is_url(named):
-        raise InputError(f"-o {named}: the demo generates its data in that folder. Give one on disk.")
-    folder = Path(absolute(named))
+    result = demo(arguments.folder, **typed_options(arguments))
 
     from clipmill.report.page import REPORT
-    from clipmill.run.demo_run import run_demo
 
-    demo, accuracies, examples = run_demo(typed, folder)
     if arguments.json:
-        print(json.dumps({"folder": str(folder), "chance": demo.chance, demo.metric: accuracies}))
+        print(json.dumps({"folder": str(result.folder), "chance": result.chance, result.metric: result.scores}))
         return
-    print(demo.headline + ("" if demo.chance is None else f" (chance is {demo.chance:.1%})") + ":")
-    for step, accuracy in accuracies.items():
+    print(result.headline + ("" if result.chance is None else f" (chance is {result.chance:.1%})") + ":")
+    for step, accuracy in result.scores.items():
         print(f"  step {step:>5}  {accuracy:6.1%}  {'#' * round(40 * accuracy)}")
-    for line in examples:
+    for line in result.examples:
         print(line)
-    print(f"Report with curves and example images: {folder / REPORT}")
+    print(f"Report with curves and example images: {result.folder / REPORT}")

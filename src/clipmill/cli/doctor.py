@@ -6,6 +6,7 @@ import threading
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from clipmill.api.doctor import doctor
 from clipmill.cli import train
 from clipmill.config.flags import add_train_flags
 from clipmill.errors import ClipmillError
@@ -31,7 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = train.config_of(arguments)
 
-    from clipmill.run.doctor.checkup import doctor
     from clipmill.run.doctor.examiner import THREAD_NAME
 
     def show(result: "DoctorResult") -> None:

@@ -1,10 +1,9 @@
 import argparse
 from typing import get_args
 
-from clipmill.cli.arguments import add_allow_import, add_store_flags
+from clipmill.cli.arguments import add_allow_import, add_store_flags, values_of
 from clipmill.config.flags import add_flag, add_flags, typed_options
-from clipmill.embeddings.options import EMBED_OPTIONS, LayoutName, StoreDtype, store_config
-from clipmill.errors import InputError
+from clipmill.embeddings.options import EMBED_OPTIONS, LayoutName, StoreDtype, check_arch, store_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,8 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check(arguments: argparse.Namespace) -> None:
     """Reads no data."""
-    if arguments.arch and arguments.layout != "datacomp":
-        raise InputError("--arch has no effect without --layout datacomp. Add that, or remove it.")
+    check_arch(arguments.layout, arguments.arch)
     store_config(arguments.model, arguments.data, typed_options(arguments), EMBED_OPTIONS)
 
 
@@ -47,8 +45,5 @@ def run(arguments: argparse.Namespace) -> None:
 
     from clipmill.run.embed import embed
 
-    own = {name: getattr(arguments, name) for name in ("layout", "store_dtype", "overwrite", "ema", "allow_import")}
-    if arguments.arch:
-        own["arch"] = arguments.arch
-    own.update(typed_options(arguments))
-    embed(arguments.model, arguments.data, arguments.output, **own)
+    own = values_of(arguments, "layout", "arch", "store_dtype", "overwrite", "ema", "allow_import")
+    embed(arguments.model, arguments.data, arguments.output, **own, **typed_options(arguments))

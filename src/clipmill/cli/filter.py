@@ -2,7 +2,7 @@ import argparse
 import json
 from typing import get_args
 
-from clipmill.cli.arguments import add_page_flags, add_workers, number_in
+from clipmill.cli.arguments import add_page_flags, add_workers
 from clipmill.curation.options import DEFAULT_ARCH, DEFAULT_WORDNET, FILTER_NAMES, Arch, FilterOptions
 from clipmill.terminal import log
 
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Keep the lowest values instead of the highest, as for a watermark score",
     )
     add("--threshold", type=float, metavar="X", help="Keep the samples that score at least X")
-    add("--fraction", type=number_in(0, 1, float), metavar="X", help="Keep this top fraction of the samples")
+    add("--fraction", type=float, metavar="X", help="Keep this top fraction of the samples")
     add_page_flags(parser)
 
     add = parser.add_argument_group("Text-based filtering").add_argument
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Image-based filtering").add_argument
     add("--centroids", metavar="FILE", help="Read the pool's cluster centroids from this .npy or .pt matrix")
     add("--targets", metavar="FILE", help="Keep the clusters that are nearest to these embeddings, such as ImageNet's")
-    add("--batch-size", type=number_in(1), default=1024, metavar="N", help="Match N images at a time (default: 1024)")
+    add("--batch-size", type=int, default=1024, metavar="N", help="Match N images at a time (default: 1024)")
 
 
 def run(arguments: argparse.Namespace) -> None:

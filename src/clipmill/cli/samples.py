@@ -2,14 +2,14 @@ import argparse
 import json
 import os
 
+from clipmill.api.samples import samples
 from clipmill.cli.arguments import add_allow_import
 from clipmill.config.flags import add_flag, add_flags, typed_options
-from clipmill.storage.urls import place_of
 from clipmill.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=place_of, metavar="RUN", help="A run folder, on disk or in a bucket")
+    parser.add_argument("run", metavar="RUN", help="A run folder, on disk or in a bucket")
     parser.add_argument(
         "--step",
         type=int,
@@ -26,10 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from clipmill.run.step_samples import list_samples
-
-    for entry in list_samples(arguments.run, arguments.step, typed_options(arguments), arguments.allow_import):
-        replaces = f" (replaces {entry['replaces']})" if entry["replaces"] else ""
-        caption = " ".join(entry["caption"].split())
-        line = f"{entry['row']:>5}  {os.path.basename(entry['shard'])}  {entry['key']}{replaces}  {caption}"
-        print(json.dumps(entry) if arguments.json else printable(line))
+    for sample in samples(
+        arguments.run, arguments.step, allow_import=arguments.allow_import, **typed_options(arguments)
+    ):
+        replaces = f" (replaces {sample.replaces})" if sample.replaces else ""
+        caption = " ".join(sample.caption.split())
+        line = f"{sample.row:>5}  {os.path.basename(sample.shard)}  {sample.key}{replaces}  {caption}"
+        fields = {name: value for name, value in vars(sample).items() if name != "details"}
+        print(json.dumps(fields | sample.details) if arguments.json else printable(line))

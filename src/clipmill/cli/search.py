@@ -2,7 +2,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from clipmill.cli.arguments import add_allow_import, number_in
+from clipmill.cli.arguments import add_allow_import
 from clipmill.config.flags import add_flag, add_flags, typed_options
 from clipmill.terminal import log, printable
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     query = parser.add_mutually_exclusive_group(required=True)
     query.add_argument("--text", help="Find the images that match this text")
     query.add_argument("--image", metavar="FILE", help="Find the images that look like this one")
-    add("-k", type=number_in(1), default=10, metavar="N", help="Number of images to list (default: 10)")
+    add("-k", type=int, default=10, metavar="N", help="Number of images to list (default: 10)")
     add("--json", action="store_true", help="Print a JSON line for each image")
     add("--batch-size", help=argparse.SUPPRESS)
     add_flag(parser, "model", "Where the model that made the embeddings is now, if it has moved")

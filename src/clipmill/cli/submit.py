@@ -1,10 +1,16 @@
 import argparse
+import shlex
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from clipmill.cli import eval as evaluation
 from clipmill.cli import module_of, parse_command, reshard, train
-from clipmill.cli.arguments import number_in
+from clipmill.cluster import submission
 from clipmill.cluster.submission import (
     as_doctor_script,
     asks_for_gpus,
@@ -12,9 +18,10 @@ from clipmill.cluster.submission import (
     read_script,
     seconds_of,
     shipped_script,
-    submit,
 )
+from clipmill.config.arguments import Names, PathName, public_function
 from clipmill.errors import InputError, did_you_mean
+from clipmill.options.values import Count
 from clipmill.registry import RECIPE_COMMANDS
 
 _FILL_A_STORE = ("embed", *(name for name, command in RECIPE_COMMANDS.items() if command.fills_a_store))
@@ -26,10 +33,10 @@ _GPUS_PER_NODE = 8
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = f"%(prog)s [options] -- {'|'.join(_SUBMITTABLE)} ..."
     add = parser.add_argument
-    add("--nodes", type=number_in(1), metavar="N", help="Number of nodes (default: the script's, or 1)")
+    add("--nodes", type=int, metavar="N", help="Number of nodes (default: the script's, or 1)")
     add(
         "--gpus-per-node",
-        type=number_in(0),
+        type=int,
         metavar="G",
         help="Number of GPUs on each node, with one rank for each. 0 runs one CPU process on each node (default: the "
         f"script's, or {_GPUS_PER_NODE} to train or embed)",
@@ -52,14 +59,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--warning-seconds",
-        type=number_in(1, 65535),
+        type=int,
         metavar="S",
         help="Save a checkpoint this many seconds before the time limit. It must cover one step and one save "
         f"(default: {_WARNING_SECONDS}, or a quarter of a short --time)",
     )
     add(
         "--max-failures",
-        type=number_in(0),
+        type=int,
         metavar="N",
         help="Requeue the job after up to this many failures in a row (default: 3)",
     )
@@ -74,7 +81,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    command, *words = arguments.words or [""]
+    job = submit(**vars(arguments))
+    print(job.script.rstrip("\n") if arguments.dry_run else job.job_id)
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A job for SLURM."""
+
+    job_id: str | None  # None after a dry run
+    script: str
+
+
+@public_function()
+def submit(
+    words: str | Sequence[str | int | float | PathName],
+    *,
+    nodes: Annotated[int, Field(ge=1)] | None = None,
+    gpus_per_node: Count | None = None,
+    partition: str | None = None,
+    account: str | None = None,
+    time: str | None = None,
+    job_name: str | None = None,
+    sbatch: Names = (),
+    warning_seconds: Annotated[int, Field(ge=1, le=65535)] | None = None,
+    max_failures: Count | None = None,
+    launcher: Literal["torchrun", "srun"] | None = None,
+    script: PathName | None = None,
+    dry_run: bool = False,
+) -> Submission:
+    """Check a long command's options, and send it to SLURM. The job is requeued until the command has finished.
+
+    Args:
+        words: The command line without `clipmill`, such as `["train", "--config", "job.yaml"]`, or that as one string.
+        nodes: The number of nodes. By default the script's, or 1.
+        gpus_per_node: The number of GPUs on each node, with one rank for each. 0 runs one CPU process on each node.
+        partition: The SLURM partition to run in.
+        account: The SLURM account to charge.
+        time: The time limit of one launch, such as "4:00:00".
+        job_name: The name of the job in the queue.
+        sbatch: Other options of sbatch in their long form, such as "--qos=high".
+        warning_seconds: Save a checkpoint this many seconds before the time limit.
+        max_failures: Requeue the job after up to this many failures in a row. By default 3.
+        launcher: How the ranks are started: one torchrun on each node, or one srun task for each rank.
+        script: Your edited copy of one of the sbatch scripts in slurm/.
+        dry_run: Return the filled-in script, and submit nothing.
+    """
+    return _submit(argparse.Namespace(**locals()))
+
+
+def _submit(arguments: argparse.Namespace) -> Submission:
+    given, own_script = arguments.words, Path(arguments.script) if arguments.script else None
+    command, *words = (shlex.split(given) if isinstance(given, str) else list(map(str, given))) or [""]
     if command not in _SUBMITTABLE:
         hint = did_you_mean(command, _SUBMITTABLE)
         names = ", ".join(_SUBMITTABLE)
@@ -89,12 +147,12 @@ def run(arguments: argparse.Namespace) -> None:
         "CLIPMILL_COMMAND": command if command in _FILL_A_STORE else None,
     }
     if command == "doctor":
-        template = as_doctor_script(arguments.script or shipped_script("train"))
+        template = as_doctor_script(own_script or shipped_script("train"))
     else:
-        template = read_script(arguments.script or shipped_script("embed" if command in _FILL_A_STORE else command))
+        template = read_script(own_script or shipped_script("embed" if command in _FILL_A_STORE else command))
     options = _sbatch_options(arguments, command, template)
     script = fill_in(template, options, {name: str(v) for name, v in variables.items() if v is not None}, words)
-    print(script.rstrip("\n") if arguments.dry_run else submit(script, options))
+    return Submission(None if arguments.dry_run else submission.submit(script, options), script)
 
 
 def _check(command: str, arguments: argparse.Namespace, nodes: int) -> None:
@@ -105,7 +163,7 @@ def _check(command: str, arguments: argparse.Namespace, nodes: int) -> None:
         if (config := train.config_of(arguments)).train_data:
             train.resolve_options(config)
     elif command == "eval":
-        evaluation.config_of(arguments)
+        evaluation.check(arguments)
     elif command in _FILL_A_STORE:
         module_of(command).check(arguments)
         if arguments.overwrite:

@@ -2,6 +2,7 @@ import argparse
 import json
 import os
 
+from clipmill.api.train import train
 from clipmill.config.flags import add_train_flags, preselect, show_recipe_flags, typed_options
 from clipmill.config.imported_options import check_names, with_imported_options
 from clipmill.config.layers import merge_layers
@@ -141,7 +142,7 @@ def _plan(config: TrainConfig, world_size: int, *, as_json: bool) -> str:
 
 
 def _train(config: TrainConfig, *, as_json: bool) -> str:
-    from clipmill.run.trainer import train
-
     result = train(config)
-    return json.dumps(vars(result) | {"finished": result.finished}, default=str) if as_json else str(result.folder)
+    facts = {name: value for name, value in vars(result).items() if name != "history"}
+    facts |= {"finished": result.finished, "metrics": result.metrics}
+    return json.dumps(facts, default=str) if as_json else str(result.folder)

@@ -2,7 +2,7 @@
 
 import argparse
 import copy
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -56,7 +56,7 @@ def add_flag(parser: argparse.ArgumentParser, name: str, description: str) -> No
     _add_flag(parser, name, field, hidden=False)
 
 
-def typed_options(arguments: argparse.Namespace) -> dict[str, object]:
+def typed_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {key.removeprefix(_PREFIX): value for key, value in vars(arguments).items() if key.startswith(_PREFIX)}
 
 

@@ -1,6 +1,5 @@
 """`dedupe`: a subset without duplicate pictures, and without the pictures of an evaluation set."""
 
-import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,16 +11,17 @@ import pyarrow.parquet
 import xxhash
 from numpy.typing import NDArray
 
+from clipmill.config.arguments import PathName, public_function
 from clipmill.curation.metadata import Metadata, numbers_in
 from clipmill.curation.neighbours import Neighbours
-from clipmill.curation.options import DEFAULT_THRESHOLD, DedupeOptions
+from clipmill.curation.options import DEFAULT_ARCH, DEFAULT_PROBES, DEFAULT_THRESHOLD, Arch, DedupeOptions, Preference
 from clipmill.curation.review import Card, Review, near_the_threshold, write_page
 from clipmill.curation.vector_file import Rows, VectorFile
 from clipmill.errors import InputError
 from clipmill.shards.subsets import UID, Uids, read_subset, save_subset, scratch_beside, sorted_uids
 from clipmill.storage.files import publish
 from clipmill.storage.urls import Place, place_of
-from clipmill.terminal import log, show_logs, track
+from clipmill.terminal import log, track
 
 _SIDES = ("original_width", "original_height")
 _REASONS = ("exact duplicate", "near duplicate", "leak")
@@ -44,21 +44,43 @@ class DedupeResult:
     missed_fraction: float  # of the kept images, an estimate of those whose duplicate or leak the clusters hid
 
 
+@public_function()
 def dedupe(
-    store: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    store: PathName,
+    output: PathName,
     *,
     threshold: float = DEFAULT_THRESHOLD,
-    against: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
-    **options: object,
+    against: PathName | Sequence[PathName] = (),
+    leaks_only: bool = False,
+    subset: PathName | None = None,
+    prefer: Preference = "score",
+    keep_captions: bool = False,
+    probes: int = DEFAULT_PROBES,
+    exact: bool = False,
+    arch: Arch = DEFAULT_ARCH,
+    dropped: PathName | None = None,
+    html: PathName | None = None,
+    data: PathName | Sequence[PathName] | None = None,
 ) -> DedupeResult:
-    """Write a subset of `store` with one of each group of images whose cosine is at least `threshold`.
+    """Write a subset with one image of each group of duplicates, and without leaks of evaluation sets.
 
-    Images that are as near to one in a store of `against` are dropped. The other arguments are the flags of
-    `clipmill dedupe`.
+    Args:
+        store: A folder that `embed` wrote, or DataComp's metadata with its .npz files.
+        output: The .npy file for the uids of the kept samples, which `train` takes as `subset`.
+        threshold: Images whose cosine similarity is at least this are duplicates.
+        against: Also drop the images that are as near to one in these stores.
+        leaks_only: Drop only what `against` finds, and keep the duplicates.
+        subset: Look only at the samples in this .npy file.
+        prefer: Of each group, keep the best score, the largest image or the first sample.
+        keep_captions: Of each group, keep one sample for each distinct caption.
+        probes: In a large store, search this many of an image's nearest clusters.
+        exact: Compare all pairs also in a large store, which takes quadratic time.
+        arch: In DataComp's metadata, use this model's embeddings.
+        dropped: List each dropped sample with its reason and its match in this Parquet file.
+        html: Write a page of the samples that were kept and dropped near the threshold.
+        data: The data that has the images for that page, if it has moved.
     """
-    show_logs()
-    checked = DedupeOptions.checked(store=store, output=output, threshold=threshold, against=against, **options)
+    checked = DedupeOptions.checked(**locals())
     folders = [Metadata.open(place_of(name), checked.arch) for name in (checked.store, *checked.against)]
     _check_folders(folders, checked)
     scratch = scratch_beside(place_of(checked.output))

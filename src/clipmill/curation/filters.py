@@ -1,8 +1,7 @@
 """DataComp's baseline filters: from Parquet metadata to a sorted subset, in bounded memory."""
 
 import functools
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,8 +9,9 @@ import numpy as np
 import pyarrow
 from numpy.typing import NDArray
 
+from clipmill.config.arguments import PathName, public_function
 from clipmill.curation.metadata import Metadata, numbers_in, read_batches
-from clipmill.curation.options import COMBINATIONS, DEFAULT_ARCH, FilterOptions
+from clipmill.curation.options import COMBINATIONS, DEFAULT_ARCH, DEFAULT_WORDNET, Arch, FilterName, FilterOptions
 from clipmill.curation.review import Card, Review, near_the_threshold, write_page
 from clipmill.curation.wordnet import NounMatcher
 from clipmill.errors import InputError, did_you_mean
@@ -29,7 +29,7 @@ from clipmill.shards.subsets import (
 )
 from clipmill.sources.records import shuffled_numbers
 from clipmill.storage.urls import Place, place_of
-from clipmill.terminal import log, progress, show_logs, track
+from clipmill.terminal import log, progress, track
 
 Mask = NDArray[np.bool_]
 _ROWS_TO_REVIEW = 1 << 18
@@ -55,13 +55,49 @@ class _Cut:
         return _Test([self.column], lambda batch, _: self.keeps(numbers_in(batch, self.column)))
 
 
-def filter(name: str, save_path: str | os.PathLike[str], **options: object) -> int:
-    """Write the uids of the samples that the filter `name` keeps to `save_path`, and return their number.
+@public_function()
+def filter(
+    name: FilterName,
+    save_path: PathName,
+    *,
+    metadata_dir: PathName | None = None,
+    subsets: PathName | Sequence[PathName] = (),
+    arch: Arch = DEFAULT_ARCH,
+    score_column: str | None = None,
+    lower_is_better: bool = False,
+    threshold: float | None = None,
+    fraction: float | None = None,
+    html: PathName | None = None,
+    data: PathName | Sequence[PathName] | None = None,
+    wordnet: PathName = DEFAULT_WORDNET,
+    synsets: PathName | None = None,
+    centroids: PathName | None = None,
+    targets: PathName | None = None,
+    batch_size: int = 1024,
+    num_workers: int | None = None,
+) -> int:
+    """Write the uids of the samples that a filter keeps, and return their number.
 
-    The other arguments are the flags of `clipmill filter`, such as `metadata_dir` and `fraction`.
+    Args:
+        name: One of DataComp's baseline filters, or "intersection" or "union" to combine subsets.
+        save_path: The .npy file to write, which `train` takes as `subset`.
+        metadata_dir: A folder that `embed` wrote, or DataComp's metadata.
+        subsets: The .npy files to combine.
+        arch: Use this model's scores in DataComp's metadata.
+        score_column: Use this column of numbers instead, such as an aesthetic score.
+        lower_is_better: Keep the lowest values instead, as of a watermark score.
+        threshold: Keep the samples that score at least this.
+        fraction: Keep this top fraction of the samples.
+        html: Write a page of the samples that were kept and dropped near the threshold.
+        data: The data that has the images for that page, if it has moved.
+        wordnet: The folder of WordNet 3.0's index.noun, for the text-based filter.
+        synsets: Keep captions that name one of the WordNet ids in this file. By default, ImageNet-21k's.
+        centroids: The pool's cluster centroids as a .npy or .pt matrix, for the image-based filter.
+        targets: Keep the clusters that are nearest to the embeddings in this file.
+        batch_size: The number of images to match at a time.
+        num_workers: The number of worker processes. By default, one for each CPU core.
     """
-    show_logs()
-    checked = FilterOptions.checked(name=name, save_path=save_path, **options)
+    checked = FilterOptions.checked(**locals())
     output = place_of(checked.save_path)
     scratch, cut = scratch_beside(output), None
     if name in COMBINATIONS:

@@ -21,6 +21,7 @@ from clipmill.errors import DamagedSampleError, InputError, listing
 from clipmill.options.common import LoaderOptions, ReadOptions
 from clipmill.parallel import map_in_threads
 from clipmill.sources.records import Prefetcher, Record, Source, UnusableRecord, share_of
+from clipmill.sources.snapshots import require_same_snapshots
 from clipmill.sources.uids import uid_of
 from clipmill.storage.files import entries_of, publish_text, read_small, threads_for
 from clipmill.storage.lock import exclusive_use
@@ -69,6 +70,7 @@ def open_store_source(
     folder: Place, options: ReadOptions, world: World, *, overwrite: bool
 ) -> tuple[Source, StoredData]:
     """In the order that the store in `folder` began with, if there is one."""
+    require_same_snapshots([options.train_data], world)
     world.on_main(lambda: refuse_other_files(folder))
     earlier = None if overwrite else world.on_main(lambda: Store.find(folder))
     if earlier and earlier.info.data.options["train_data"] == options.train_data:

@@ -1,6 +1,6 @@
 """The options of the commands that fill a store."""
 
-import os
+import re
 from collections.abc import Collection
 from typing import Literal
 
@@ -30,15 +30,20 @@ EMBED_OPTIONS = (
 )
 
 
-def store_config(
-    model: str | os.PathLike[str], data: str | os.PathLike[str], options: RawOptions, allowed: Collection[str]
-) -> TrainConfig:
+def store_config(model: str, data: str, options: RawOptions, allowed: Collection[str]) -> TrainConfig:
     """Checks the options, and reads no data. The precision is float32 unless it is given."""
     refuse_unknown(options, allowed, {})
-    named = {"model": os.fspath(model), "train_data": os.fspath(data)}
+    named = {"model": model, "train_data": data}
     config = with_absolute_paths(merge_layers(("", {"precision": "fp32"}), ("", {**options, **named})))
     if not config.views:
         refuse_changed(config, _OF_VIEWS, "has no effect without --views. Add that, or remove it.")
     if config.aug_cfg.use_timm and config.aug_cfg.re_prob:
         raise InputError("--aug-cfg re_prob depends on the resolution, and so cannot be stored. Remove it.")
     return config
+
+
+def check_arch(layout: str | None, arch: str | None) -> None:
+    if arch and layout != "datacomp":
+        raise InputError("--arch has no effect without --layout datacomp. Add that, or remove it.")
+    if arch and not re.fullmatch(r"\w+", arch):
+        raise InputError(f"--arch {arch} cannot be part of a column's name. Use letters and digits, as in l14.")

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import struct
+import threading
 import warnings
 from collections.abc import Iterator
 
@@ -24,6 +25,7 @@ _MAX_PNG_METADATA = 1 << 25
 _PLAIN_SEGMENTS = {b"\xff\xe0", b"\xff\xfe", b"\xff\xdd", b"\xff\xdb", b"\xff\xc4", b"\xff\xc0", b"\xff\xc2"}
 _NEARLY_WHITE = 224
 _VANISHING_SHARE = 0.98
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def decode_image(data: bytes, max_pixels: int, enough_side: int | None = None) -> Pixels:
@@ -72,6 +74,12 @@ def visible_rgb(image: Image.Image) -> Image.Image:
     canvas = Image.new("RGB", image.size, "black" if _vanishes_on_white(image) else "white")
     canvas.paste(image, mask=image)
     return canvas
+
+
+def visible_copy(image: Image.Image) -> Image.Image:
+    """`visible_rgb` for a caller's image, which several threads may hold while Pillow has yet to decode it."""
+    with _ONE_AT_A_TIME:
+        return visible_rgb(image)
 
 
 def orientation_of(data: bytes) -> int:

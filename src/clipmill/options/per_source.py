@@ -13,7 +13,7 @@ Group = TypeVar("Group", bound=Options)
 
 PER_SOURCE = ("subset", "caption_table", "image_key", "text_key", "json_text_key", "data_order")
 _WEIGHTS = "train_data_upsampling_factors"
-_KEYS = ("data", "weight", *PER_SOURCE)
+SOURCE_KEYS = ("data", "weight", *PER_SOURCE)
 
 
 def _known_orders(text: str) -> str:
@@ -67,10 +67,9 @@ def value_by_source(options: RawOptions, name: str) -> dict[str, str]:
 def _checked(source: Mapping[object, object]) -> dict[str, str]:
     named = {str(key).replace("-", "_"): _text(value) for key, value in source.items()}
     for key, text in named.items():
-        if key not in _KEYS:
-            raise ValueError(
-                f"A source of train_data has no `{key}`.{did_you_mean(key, _KEYS)} It takes {', '.join(_KEYS)}."
-            )
+        if key not in SOURCE_KEYS:
+            hint = did_you_mean(key, SOURCE_KEYS)
+            raise ValueError(f"A source of train_data has no `{key}`.{hint} It takes {', '.join(SOURCE_KEYS)}.")
         if "::" in text:
             raise ValueError(f"`{key}: {text}` is for one source. Give each source its own item of the list.")
     if not named.get("data"):

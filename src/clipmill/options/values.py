@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 
 from clipmill.options import paths
 from clipmill.options.import_paths import is_import_path
+from clipmill.storage.urls import Url
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def _whole_number(value: object) -> object:
 
 
 def _path_as_text(value: object) -> object:
+    if isinstance(value, Url):
+        return str(value)
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -1,17 +1,15 @@
 """`embed`: the embeddings and the score of every sample of a data set."""
 
-import os
-import re
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import get_args
 
+from clipmill.config.arguments import Data, Names, PathName, public_function
+from clipmill.config.model_choice import Model, choose_model
 from clipmill.config.train_config import TrainConfig
 from clipmill.data.augment import Augment
 from clipmill.data.sweep import StoreResult, held_store, open_store_source, sweep
 from clipmill.distributed import World, join_world
 from clipmill.embeddings.layouts import Layout
-from clipmill.embeddings.options import EMBED_OPTIONS, LayoutName, StoreDtype, store_config
+from clipmill.embeddings.options import EMBED_OPTIONS, LayoutName, StoreDtype, check_arch, store_config
 from clipmill.embeddings.store import StoredModel, StoreInfo
 from clipmill.embeddings.views import StoredViews
 from clipmill.embeddings.writer import usual_part_size
@@ -27,39 +25,50 @@ from clipmill.run.load import OpenedModel, open_model
 from clipmill.sources.captions import Captions
 from clipmill.sources.pair_reader import PairReader
 from clipmill.sources.records import Source, share_of
+from clipmill.sources.snapshots import joined_sources
 from clipmill.sources.uids import stored_members
 from clipmill.storage.urls import place_of
-from clipmill.terminal import log, show_logs, track
+from clipmill.terminal import log, track
 from clipmill.towers.dual_encoder import Towers
 
 _RECORDS_TO_JUDGE_BY = 64
 
 
+@public_function(EMBED_OPTIONS)
 def embed(
-    model: str | os.PathLike[str],
-    data: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    model: Model,
+    data: Data,
+    output: PathName,
     *,
     layout: LayoutName | None = None,
-    arch: str = "l14",
+    arch: str | None = None,
     store_dtype: StoreDtype = "float32",
     overwrite: bool = False,
     ema: bool = False,
-    allow_import: Sequence[str] = (),
+    allow_import: Names = (),
     **options: object,
 ) -> StoreResult:
-    """Write the image embedding, text embedding and score of each sample of `data` to Parquet files in `output`.
+    """Write each sample's image embedding, text embedding and score to Parquet files. Every rank must make the call.
 
-    `model` is a run, a checkpoint or anything that `--model` takes, and `data` anything that `--train-data` takes. The
-    other arguments are the flags of `clipmill embed`. An unfinished store is continued. Every rank must make the call.
+    Args:
+        model: A run folder, a checkpoint, anything that `train` takes as `model`, or what `load` returned.
+        data: Anything that `train` takes as `train_data`, as a path or in memory. Captions are optional.
+        output: The folder for the store, on disk or in a bucket. An unfinished store is continued.
+        layout: Also write a copy in this tool's layout, inside the output folder.
+        arch: The model's name in the columns of the layout "datacomp". By default "l14".
+        store_dtype: The data type of the stored embeddings.
+        overwrite: Replace what an earlier call stored in the output folder.
+        ema: Use the EMA weights, which a run keeps with `ema_decay`.
+        allow_import: The import paths that a stored model may import.
+        **options: The other flags of `clipmill embed`, such as `batch_size`, `precision`, `device` and `views`.
     """
-    show_logs()
-    config, folder = store_config(model, data, options, EMBED_OPTIONS), place_of(absolute(os.fspath(output)))
-    _check_choices(layout, arch, store_dtype)
+    choice, folder = choose_model(model, ema, allow_import), place_of(absolute(str(output)))
+    check_arch(layout, arch)
+    config = store_config(choice.name, joined_sources(data), options, EMBED_OPTIONS)
     with join_world(config.device) as world, cuda_kernels(world.device, deterministic=config.deterministic):
         source, stored_data = open_store_source(folder, config, world, overwrite=overwrite)
         world.on_main(lambda: _check_captions(source, config))
-        opened = open_model(config, config.cache_dir, world, ema=ema, allowed=allow_import)
+        opened = open_model(config, config.cache_dir, world, ema=choice.ema, allowed=choice.allow_import)
         built, dtype = opened.built, compute_dtype(config.precision)
         if not built.is_dual_encoder:
             raise InputError(f"{config.model} is a {built.kind}, which has no embeddings. Give a CLIP-style model.")
@@ -86,17 +95,9 @@ def embed(
             else:
                 result = sweep(store, source, columns, world, batch_size, config)
             if layout:
-                _copy_to(Layout(store, layout, arch), world)
+                _copy_to(Layout(store, layout, arch or "l14"), world)
     log.info(f"{folder} has the embeddings of {result.samples:,} samples.")
     return result
-
-
-def _check_choices(layout: str | None, arch: str, store_dtype: str) -> None:
-    for flag, value, kind in (("--layout", layout, LayoutName), ("--store-dtype", store_dtype, StoreDtype)):
-        if value is not None and value not in get_args(kind):
-            raise InputError(f"{flag} {value} is unknown. Give {' or '.join(get_args(kind))}.")
-    if not re.fullmatch(r"\w+", arch):
-        raise InputError(f"--arch {arch} cannot be part of a column's name. Use letters and digits, as in l14.")
 
 
 def _check_captions(source: Source, config: TrainConfig) -> None:

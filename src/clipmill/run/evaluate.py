@@ -26,6 +26,7 @@ from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions
 from clipmill.recipes.lookup import model_kinds
 from clipmill.registry import RECIPE_EVAL_OPTIONS
 from clipmill.run.load import open_model
+from clipmill.sources.snapshots import require_same_snapshots
 from clipmill.storage.files import publish_text
 from clipmill.storage.urls import Place
 from clipmill.terminal import log
@@ -75,6 +76,7 @@ def evaluate(
 ) -> None:
     """Show a line of DataComp's `eval_results.jsonl` for each data set and blend."""
     with _joined(config) as world:
+        require_same_snapshots([*data_paths, config.val_data], world)
         tasks = [open_recognised(path, config, world, kind) for path in data_paths]
         tasks += [open_imagenet(path, config, world) for path in (config.imagenet_val, config.imagenet_v2) if path]
         if config.val_data:

@@ -3,15 +3,13 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import open_clip
 import torch
-from PIL import Image
 
 from clipmill.checkpoint.contents import EMA_WEIGHTS, Checkpoint
 from clipmill.checkpoint.discovery import ALONE, is_checkpoint_folder, open_named, open_newest
@@ -31,17 +29,6 @@ from clipmill.run.folder import RunFolder
 from clipmill.run.resume import check_pretrained, rebuild_start
 from clipmill.storage.urls import Place, is_url, place_of
 from clipmill.terminal import log
-from clipmill.towers.dense import DenseTower, dense_tower
-
-
-class LoadedModel(NamedTuple):
-    model: Any  # in evaluation mode, with open_clip's `encode_image` and `encode_text`, or a decoder's `generate`
-    transform: Callable[[Image.Image], torch.Tensor]
-    tokenizer: Callable[[list[str]], torch.Tensor]
-
-    def dense(self) -> DenseTower:
-        """The image tower, as a module that embeds every cell. Raises `InputError` for a tower that cannot."""
-        return dense_tower(self.model)
 
 
 @dataclass(frozen=True)
@@ -113,29 +100,6 @@ class OpenedModel:
                 "Give their file with --pretrained."
             )
         return built.model.state_dict()
-
-
-def load(
-    path: str | os.PathLike[str] | Place,
-    *,
-    device: str | torch.device = "cpu",
-    ema: bool = False,
-    alpha: float | None = None,
-    allow_import: Sequence[str] = (),
-) -> LoadedModel:
-    """Load a run folder's newest sound checkpoint, a checkpoint, an export, or anything that `--model` takes.
-
-    With `ema`, the moving average that `--ema-decay` kept. With `alpha`, that much of a run's trained weights, and the
-    rest from its starting ones. Parts of a model from outside the package load only if `allow_import` names them.
-    """
-    if alpha is not None and not 0 <= alpha <= 1:
-        raise InputError(f"alpha is {alpha}. Give a number from 0 to 1.")
-    options = ModelOptions(model=os.fspath(path) if isinstance(path, os.PathLike) else str(path))
-    opened = open_model(options, ema=ema, allowed=[allow_import] if isinstance(allow_import, str) else allow_import)
-    if alpha is not None:
-        opened.blend(alpha)
-    built = opened.built
-    return LoadedModel(built.model.to(device).eval(), built.transform, built.tokenizer)
 
 
 def open_model(

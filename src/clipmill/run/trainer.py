@@ -2,9 +2,9 @@
 
 import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 
 import torch
@@ -23,12 +23,13 @@ from clipmill.distributed import World, join_world
 from clipmill.engine.loop import run_steps
 from clipmill.engine.precision import cuda_kernels
 from clipmill.errors import ClipmillError
+from clipmill.hooks.callback import Callback, CallbackHook, StopAfterEvaluation
 from clipmill.hooks.checkpoints import CheckpointHook
 from clipmill.hooks.damage import DamageHook
 from clipmill.hooks.evaluation import BestSoFar, EvaluationHook
 from clipmill.hooks.health import HealthHook
 from clipmill.hooks.histograms import Histograms
-from clipmill.hooks.loggers import LogMetrics, check_loggers, open_loggers
+from clipmill.hooks.loggers import LogMetrics, Metric, check_loggers, open_loggers
 from clipmill.hooks.profiler import ProfilerHook
 from clipmill.hooks.stop import StopHook
 from clipmill.hooks.text_logs import log_parameter_groups, more_logs
@@ -53,8 +54,10 @@ from clipmill.run.parent import copy_parents_metrics, refuse_own_parent
 from clipmill.run.phase_trials import try_later_models
 from clipmill.run.plan import RunPlan, format_summary, plan_run
 from clipmill.run.rescore import best_definition, rescore_checkpoints
+from clipmill.run.result import RunResult, with_metrics
 from clipmill.run.resume import refuse_foreign_folder
 from clipmill.run.workspace import Workspace, occupy
+from clipmill.sources.snapshots import require_same_snapshots
 from clipmill.sources.spot_check import spot_check
 from clipmill.storage.files import publish, publish_text
 from clipmill.storage.journal import DAMAGED, REJECTED, write_problems
@@ -62,24 +65,13 @@ from clipmill.storage.urls import Place
 from clipmill.terminal import log, progress, show_logs
 
 
-@dataclass(frozen=True)
-class RunResult:
-    folder: Place  # a `Path`, unless the run is in a bucket
-    step: int
-    total_steps: int
-    checkpoint: Place | None  # None if the launch was to stop at step 0
-
-    @property
-    def finished(self) -> bool:
-        return self.step >= self.total_steps
-
-
-def train(config: TrainConfig | RawOptions, *, on_save: Callable[[Place], object] | None = None) -> RunResult:
-    """Train or resume. Under torchrun, call this in every process.
-
-    `on_save` is given each checkpoint once it is complete: on the first rank, in the thread that saves.
-    Raises `InputError` for wrong options or data, and `ClipmillError` for other failures that have a cure.
-    """
+def train(
+    config: TrainConfig | RawOptions,
+    *,
+    on_save: Callable[[Place], object] | None = None,
+    callback: Callback | None = None,
+) -> RunResult:
+    """Train or resume. Every rank calls this. `clipmill.train` describes the arguments."""
     show_logs()
     config = with_scale(config if isinstance(config, TrainConfig) else merge_layers(("", config)))
     recipe = find_recipe(config)
@@ -89,7 +81,7 @@ def train(config: TrainConfig | RawOptions, *, on_save: Callable[[Place], object
     with (
         ExitStack() as signals,  # outermost, so that a repeated signal cannot spoil a clean exit
         join_world(config.device, config.dist_backend, config.no_set_device_rank, config.rank_timeout) as world,
-        Trainer(world, stop, on_save) as trainer,
+        Trainer(world, stop, on_save, callback) as trainer,
     ):
         trainer.make_plan(config, recipe)
         if trainer.has_work():
@@ -101,7 +93,7 @@ def train(config: TrainConfig | RawOptions, *, on_save: Callable[[Place], object
         else:
             result = trainer.tidy_up()
         trainer.export(result)
-        return result
+        return world.on_main(lambda: with_metrics(result, resolved(trainer.workspace), trainer.plan.best_metric))
 
 
 class Trainer(ExitStack):
@@ -110,11 +102,14 @@ class Trainer(ExitStack):
     plan: RunPlan  # set by `make_plan`
     parts: BuiltRun  # set by `build`
 
-    def __init__(self, world: World, stop: StopHook, on_save: Callable[[Place], object] | None) -> None:
+    def __init__(
+        self, world: World, stop: StopHook, on_save: Callable[[Place], object] | None, callback: Callback | None = None
+    ) -> None:
         super().__init__()
         self.world = world
         self.stop = stop
         self.on_save = on_save
+        self.callback = callback
         self.workspace: Workspace | None = None  # only the main rank writes to the run folder
         self.log_metrics: LogMetrics = lambda step, values: None
         self.steps = range(0)  # those of this phase in this launch
@@ -123,6 +118,9 @@ class Trainer(ExitStack):
     def make_plan(self, config: TrainConfig, recipe: Recipe) -> None:
         """Lock the run folder, open the data and the checkpoint, and work out the batch and the schedule."""
         folder = RunFolder.of(config)
+        require_same_snapshots(
+            [config.train_data, config.val_data, config.zeroshot_data, str(config.phases)], self.world
+        )
 
         def lock_folder() -> None:
             refuse_own_parent(config, folder)
@@ -300,8 +298,10 @@ class Trainer(ExitStack):
             has_large_jpegs=self._has_large_jpegs,
         )
         damaged = workspace.damaged if workspace else None
+        callback = CallbackHook(self.callback, total, world) if any(world.gather(self.callback is not None)) else None
         hooks = [
             self.stop,
+            *([callback] if callback else []),
             DamageHook(damaged, plan.folder.path / DAMAGED, plan.phase.samples_at, config.max_damaged_fraction),
             MetricsHook(
                 self.log_metrics,
@@ -318,8 +318,10 @@ class Trainer(ExitStack):
                 total,
             ),
             checkpoints,
-            self._evaluation_hook(checkpoints),
+            self._evaluation_hook(checkpoints, callback),
         ]
+        if callback:
+            hooks.append(StopAfterEvaluation(callback, checkpoints.save_now))
         if config.profile:
             hooks.append(ProfilerHook(workspace.path if workspace else None, self.steps))
         return hooks
@@ -353,7 +355,7 @@ class Trainer(ExitStack):
             on_save=self.on_save,
         )
 
-    def _evaluation_hook(self, checkpoints: CheckpointHook) -> EvaluationHook:
+    def _evaluation_hook(self, checkpoints: CheckpointHook, callback: CallbackHook | None) -> EvaluationHook:
         plan, parts, world, total = self.plan, self.parts, self.world, self.plan.schedule.total_steps
         evaluators = [task.evaluator(parts.built, world, plan.split.largest_micro_batch) for task in plan.evaluations]
         best = None
@@ -365,12 +367,17 @@ class Trainer(ExitStack):
             if parts.state.step < total:  # the last gallery waits until the last checkpoint is safe
                 leave_gallery(plan, parts, self.workspace, world, self.log_metrics)
 
+        def record(step: int, scores: Mapping[str, Metric]) -> None:
+            self.log_metrics(step, scores)
+            if callback:
+                callback.note_evaluation(step, scores)
+
         tasks = list(zip(evaluators, plan.evaluation_cadences, strict=True))
         last_evaluated = plan.first_step if self.was_evaluated else None
         return EvaluationHook(
             tasks,
             parts.evaluated_model,
-            self.log_metrics,
+            record,
             plan.phase.last_step,
             last_evaluated,
             best,

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from clipmill.errors import ClipmillError
 from clipmill.shards.layouts import Layout
 from clipmill.shards.tar import BLOCK, DamagedTarError, group_samples, read_members, reader_of
-from clipmill.storage.files import publish, read_ranges, status_of
+from clipmill.storage.files import publish, read_ranges, status_of, user_cache
 from clipmill.storage.service import Status
 from clipmill.storage.urls import Place, Url, place_of
 
@@ -268,7 +268,7 @@ def read_index(path: Place) -> ShardIndex | None:
 
 
 def cache_folder(cache: str | None) -> Place:
-    return place_of(cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "clipmill/index"))
+    return place_of(cache or user_cache() / "index")
 
 
 def _index_paths(shard: str, cache: str | None) -> list[Place]:

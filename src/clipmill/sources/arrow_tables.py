@@ -29,11 +29,9 @@ def arrow_rows(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Of a Parquet file, only the `columns` are read, if they are given."""
     with _opened(path, columns) as (schema, batches):
-        classes = _class_names(schema) if names_classes else {}
+        classes = class_names_in(schema) if names_classes else {}
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-            for column, names in classes.items():
-                row[column] = _named(row[column], names)
-            yield f"{path}, row {number}", row
+            yield f"{path}, row {number}", with_class_names(row, classes)
 
 
 @contextlib.contextmanager
@@ -76,7 +74,7 @@ def _rows_in_a_batch(rows: int, size: int) -> int:
     return max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(1, size)))
 
 
-def _class_names(schema: "pyarrow.Schema") -> dict[str, list[str]]:
+def class_names_in(schema: "pyarrow.Schema") -> dict[str, list[str]]:
     """Of the columns that `datasets` has marked as a `ClassLabel`, or as a list of them."""
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
@@ -90,6 +88,10 @@ def _class_names(schema: "pyarrow.Schema") -> dict[str, list[str]]:
         }
     except (KeyError, ValueError, TypeError, AttributeError, IndexError):
         return {}
+
+
+def with_class_names(row: dict[str, Any], classes: dict[str, list[str]]) -> dict[str, Any]:
+    return row | {column: _named(row[column], names) for column, names in classes.items()}
 
 
 def _named(cell: object, names: list[str]) -> object:

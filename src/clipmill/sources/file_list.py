@@ -136,6 +136,10 @@ class FileList:
         if label:
             self._labels[label] = 0
 
+    def cover(self, digest: str) -> None:
+        """Have the fingerprint cover this too. Of the images it otherwise knows only the sizes."""
+        self._digest.update(digest.encode())
+
     def reject(self, where: str, reason: str, kind: str = "rejected") -> None:
         self.problems.append(Problem(kind, where, reason))
 

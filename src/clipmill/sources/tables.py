@@ -17,6 +17,7 @@ from clipmill.sources.csv_tables import read_delimited
 from clipmill.sources.file_list import Blob, FileList
 from clipmill.sources.locator import Locator
 from clipmill.sources.picture_search import PictureSearch, names_in
+from clipmill.sources.snapshots import digests_in
 from clipmill.sources.splits import SplitChooser, split_in_path, standard_name
 from clipmill.sources.structured import read_json
 from clipmill.sources.table_files import ARROW, DELIMITED, JSON
@@ -66,6 +67,8 @@ def list_tables(paths: Sequence[Place], listing: FileList, options: DataOptions)
         if is_split_by_file and not splits.keeps(split):
             continue
         table = Table(path, options, listing)
+        for digest in digests_in(path.name):
+            listing.cover(digest)
         column = None if is_split_by_file else table.layout.split
         has_splits |= bool(column)
         if (note := _describe_guesses(table.layout)) and note not in notes:

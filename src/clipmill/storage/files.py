@@ -21,6 +21,11 @@ _DOWNLOAD_PART = 1 << 24
 _WORTH_A_LISTING = 8
 
 
+def user_cache() -> Path:
+    """The folder for what is worth keeping between runs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "clipmill").absolute()
+
+
 def threads_for(name: str | Place) -> int:
     """How many reads or writes to make at once."""
     return REQUESTS_IN_FLIGHT if is_url(name) else 1

@@ -7,5 +7,5 @@ PACKAGE = Package(
     recipes={"caption": RecipeEntry(f"{__name__}.options:CaptionOptions", f"{__name__}.recipe:RECIPE")},
     eval_options=("beam_size", "min_length", "max_length", "length_penalty"),
     model_kinds={"captioner": f"{__name__}.model_kind:CAPTIONER"},
-    commands={"caption": Command(_PURPOSE, f"{__name__}.command", fills_a_store=True)},
+    commands={"caption": Command(_PURPOSE, f"{__name__}.command", f"{__name__}.api:caption", fills_a_store=True)},
 )

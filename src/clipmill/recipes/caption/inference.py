@@ -47,8 +47,8 @@ def batch_size_of(config: CaptionOptions) -> int:
     return config.batch_size or max(1, DEFAULT_BATCH_SIZE // config.beam_size)
 
 
-def caption_pictures(built: BuiltModel, config: CaptionOptions, paths: Sequence[str]) -> Iterator[Described]:
-    """In order, a batch at a time."""
+def caption_pictures(built: BuiltModel, config: CaptionOptions, paths: Sequence[str | bytes]) -> Iterator[Described]:
+    """In order, a batch at a time. An image that is given as bytes is named by its number."""
     batch_size, transform = batch_size_of(config), built.transform
     with join_world(config.device) as world:
         describe = describer(built, config, world.device)
@@ -56,10 +56,12 @@ def caption_pictures(built: BuiltModel, config: CaptionOptions, paths: Sequence[
             images, reasons = [], []
             for path in paths[top : top + batch_size]:
                 try:
-                    images.append(transform(Image.fromarray(decode_image(read_picture(path), config.max_image_pixels))))
+                    data = path if isinstance(path, bytes) else read_picture(path)
+                    images.append(transform(Image.fromarray(decode_image(data, config.max_image_pixels))))
                     reasons.append("")
                 except DamagedSampleError as error:
                     reasons.append(str(error))
             captions = iter(describe(torch.stack(images)) if images else ())
-            for path, reason in zip(paths[top : top + batch_size], reasons, strict=True):
-                yield Described(path, "" if reason else next(captions), reason)
+            for number, reason in enumerate(reasons, start=top):
+                name = path if isinstance(path := paths[number], str) else f"image {number}"
+                yield Described(name, "" if reason else next(captions), reason)

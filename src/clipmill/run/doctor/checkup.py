@@ -29,7 +29,6 @@ from clipmill.run.doctor.storage import DATA_CURE, FOLDER_CURE, FolderProbe, che
 from clipmill.run.doctor.trial import LOADER_CURE, UPDATE_CURE, Trial
 from clipmill.run.folder import RunFolder
 from clipmill.run.parent import completed, find_outset
-from clipmill.terminal import show_logs
 
 _ON_THE_CPU = {"device": "cpu", "dist_backend": None}
 _USUAL_SECONDS = 120  # for each check, unless --rank-timeout is given
@@ -39,23 +38,9 @@ class _HungError(Exception):
     """Leaves a world without waiting for its process groups."""
 
 
-def doctor(
-    config: TrainConfig | RawOptions | None = None, *, on_result: Callable[[DoctorResult], object] | None = None
-) -> DoctorResult:
-    """Check that this machine or allocation is fit for `train(config)`. Under torchrun, call this in every process.
-
-    It checks the devices, the data, the loader's rate per core, /dev/shm, the limit of open files, the run folder, the
-    collectives and their bandwidth, and one update against the plain path: the stock towers and a dense loss. Without
-    data it uses synthetic pairs, and without a model too, a small ViT. It leaves no files, and a run may be using the
-    run folder meanwhile.
-
-    A failed check is part of the result, and raises nothing. One that gives no answer for `rank_timeout` seconds (here
-    120 by default, but 1,200 for the update) fails, and its thread is left behind. `on_result` is called on the first
-    rank before any rank returns, since a launcher may end all ranks when one exits. Raises `InputError` for wrong
-    options.
-    """
-    show_logs()
-    given = with_stand_ins(config if isinstance(config, TrainConfig) else merge_layers(("", config or {})))
+def check_up(config: TrainConfig, on_result: Callable[[DoctorResult], object] | None) -> DoctorResult:
+    """Every rank calls this. `clipmill.doctor` describes the arguments."""
+    given = with_stand_ins(config)
     seconds = given.rank_timeout if "rank_timeout" in given.model_fields_set else _USUAL_SECONDS
     config = _of_the_first_phase(given)
 

@@ -1,0 +1,1 @@
+"""The Python functions behind the commands. Importing a module here loads neither torch nor numpy."""
