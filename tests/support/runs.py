@@ -38,9 +38,9 @@ class Runs:
         for job in self._jobs:
             job.kill()
 
-    def train(self, name="run", **options):
+    def train(self, name="run", callback=None, **options):
         """In this process."""
-        return clipmill.train(self.options | {"name": name} | options)
+        return clipmill.train(self.options | {"name": name} | options, callback=callback)
 
     def words(self, name="run", **options):
         words = ["train"]
