@@ -51,13 +51,14 @@ def public_function(options: Collection[str] = ()) -> Callable[[Callable[P, R]],
         def checked(*given: P.args, **named: P.kwargs) -> R:
             show_logs()
             own = _parameters(function)
-            values: dict[str, object] = dict(named)
+            values: dict[str, Any] = dict(named)
             if "num_workers" in own and "num_workers" not in values and "workers" in values:
                 values["num_workers"] = values.pop("workers")  # as on the command line
             refuse_unknown(values, [*own, *options], {})
             others = {name: values.pop(name) for name in list(values) if name not in own}
             arguments = checked_arguments(function, inspect.signature(function).bind(*given, **values).arguments)
-            return function(*(), **arguments, **others)
+            call: Callable[..., R] = function
+            return call(**arguments, **others)
 
         return checked
 

@@ -1,7 +1,7 @@
 """`clipmill.load`, and the model that it returns."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -45,10 +45,10 @@ class _Parts(NamedTuple):
 class LoadedModel(_Parts):
     """A model with its preprocessing. It unpacks into `model, transform, tokenizer`."""
 
-    _source: "_Source | None" = None  # set by `load`
+    _stored: "_Source | None" = None  # set by `load`
 
     def __repr__(self) -> str:
-        return f"LoadedModel({self._source.choice.name!r})" if self._source else super().__repr__()
+        return f"LoadedModel({self._stored.choice.name!r})" if self._stored else super().__repr__()
 
     def encode_images(self, images: ImageInput | Iterable[ImageInput], batch_size: int = DEFAULT_BATCH_SIZE) -> Tensor:
         """Unit vectors in float32 on the CPU: a row for each image, or one vector for a single image.
@@ -105,9 +105,9 @@ class LoadedModel(_Parts):
         return choice
 
     def _loaded(self) -> "_Source":
-        if self._source is None:
+        if self._stored is None:
             raise InputError("This LoadedModel was put together by hand. Use one that clipmill.load returned.")
-        return self._source
+        return self._stored
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class _Source:
         if hasattr(inputs, "columns"):  # going through a table would give the names of its columns
             raise InputError(f"Give one column of this {type(inputs).__name__}, not all of it.")
         model, remaining = self.built.model, iter(inputs)
-        parts, total = [torch.empty(0, model.embed_dim)], len(inputs) if hasattr(inputs, "__len__") else None
+        parts, total = [torch.empty(0, model.embed_dim)], len(inputs) if isinstance(inputs, Sized) else None
         with evaluation_mode(model), torch.no_grad(), progress(f"encoding {side}s", total) as advance:
             while some := list(islice(remaining, batch_size)):
                 batch = {name: tensor.to(model.logit_scale.device) for name, tensor in collate(some).items()}
@@ -163,7 +163,7 @@ def load(
     built, name = opened.built, str(opened.checkpoint.path) if opened.checkpoint else opened.options.model
     loaded = LoadedModel(built.model.to(device).eval(), built.transform, built.tokenizer)
     name = absolute(name) if opened.checkpoint or not built.is_dual_encoder else absolute_model(name)
-    loaded._source = _Source(built, choice._replace(name=name))
+    loaded._stored = _Source(built, choice._replace(name=name))
     return loaded
 
 

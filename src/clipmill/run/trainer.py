@@ -109,7 +109,7 @@ class Trainer(ExitStack):
         self.world = world
         self.stop = stop
         self.on_save = on_save
-        self.callback = callback
+        self.on_event = callback
         self.workspace: Workspace | None = None  # only the main rank writes to the run folder
         self.log_metrics: LogMetrics = lambda step, values: None
         self.steps = range(0)  # those of this phase in this launch
@@ -298,7 +298,7 @@ class Trainer(ExitStack):
             has_large_jpegs=self._has_large_jpegs,
         )
         damaged = workspace.damaged if workspace else None
-        callback = CallbackHook(self.callback, total, world) if any(world.gather(self.callback is not None)) else None
+        callback = CallbackHook(self.on_event, total, world) if any(world.gather(self.on_event is not None)) else None
         hooks = [
             self.stop,
             *([callback] if callback else []),

@@ -21,7 +21,7 @@ from clipmill.options.import_paths import outside_code
 from clipmill.sources.arrow_tables import class_names_in, with_class_names
 from clipmill.storage.urls import Url
 
-Row = Mapping[object, object]
+Row = Mapping[Any, object]  # a DataFrame's columns may have names of any type
 LibraryData = Any  # of pandas or datasets, which are not imported here
 _IMAGE = (bytes, str, os.PathLike, Url, Image.Image, np.ndarray)
 _ARROW_ROWS = 64

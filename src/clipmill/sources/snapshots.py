@@ -51,7 +51,7 @@ def source_names(data: object) -> list[str]:
     names = named if isinstance(named, list) else [named]
     if not all(isinstance(name, str) for name in names):
         raise InputError("Give the data as a path, a DataFrame or an indexable dataset, or as a list of those.")
-    return list(map(absolute_sources, names))
+    return [absolute_sources(str(name)) for name in names]
 
 
 def joined_sources(data: object) -> str:
