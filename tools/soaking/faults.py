@@ -90,15 +90,16 @@ class Fault(NamedTuple):
 
 
 AT_START_UP = Fault("SIGKILL at start-up", 0, partial(Striker.kill_ranks, only_one=False))
+# Those that end a launch are drawn less often, because a new launch is most of the cost.
 KILLS = [
-    Fault("SIGKILL of all ranks", 3, partial(Striker.kill_ranks, only_one=False)),
-    Fault("SIGKILL of one rank of several", 4, partial(Striker.kill_ranks, only_one=True), frozenset({"ranks"})),
+    Fault("SIGKILL of all ranks", 2, partial(Striker.kill_ranks, only_one=False)),
+    Fault("SIGKILL of one rank of several", 3, partial(Striker.kill_ranks, only_one=True), frozenset({"ranks"})),
 ]
 FAULTS = [
     *KILLS,
-    Fault("SIGTERM", 3, Striker.terminate),
-    Fault("SIGTERM during an outage", 4, Striker.terminate_during_an_outage, frozenset({"proxy", "run on disk"})),
-    Fault("SIGKILL of a worker", 12, partial(Striker.strike_a_worker, number=signal.SIGKILL), frozenset({"workers"})),
+    Fault("SIGTERM", 2, Striker.terminate),
+    Fault("SIGTERM during an outage", 3, Striker.terminate_during_an_outage, frozenset({"proxy", "run on disk"})),
+    Fault("SIGKILL of a worker", 16, partial(Striker.strike_a_worker, number=signal.SIGKILL), frozenset({"workers"})),
     Fault("SIGSTOP of a worker", 2, partial(Striker.strike_a_worker, number=signal.SIGSTOP), frozenset({"workers"})),
     *(Fault(f"outage: {kind}", 5, partial(Striker.outage, kind=kind), frozenset({"proxy"})) for kind in KINDS),
 ]

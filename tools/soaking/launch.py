@@ -161,7 +161,7 @@ class Launch:
         if time.monotonic() - began > PATIENCE:
             last_step_at = max((notes.stat().st_mtime for notes in self._notes if notes.exists()), default=0)
             self.require(time.time() - last_step_at < PATIENCE, "the launch hangs")
-        time.sleep(0.02)
+        time.sleep(0.03)
 
 
 def signal_all(pids: Sequence[int | None], number: int) -> None:
