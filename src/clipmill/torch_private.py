@@ -14,6 +14,7 @@ from torch.utils.data._utils import worker
 Context = Any  # what autograd gives a custom function
 foreach_copy = torch._foreach_copy_
 foreach_lerp = torch._foreach_lerp_
+scoped_library = torch.library._scoped_library
 FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention
 CPU_FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
@@ -35,6 +36,18 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def mark_rows_dynamic(tensor: Tensor | None) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def keep_graph_whole_under_ddp(module: torch.nn.Module) -> None:
+    """For a compiled module, whose graph DDPOptimizer would cut wherever its weights fill one of DDP's buckets."""
+    compiled = module._compiled_call_impl
+    assert compiled is not None
+
+    def call(*arguments: object, **named: object) -> object:
+        with torch._dynamo.config.patch(optimize_ddp=False):
+            return compiled(*arguments, **named)
+
+    module._compiled_call_impl = call
 
 
 def allow_compiled_variants(count: int) -> None:

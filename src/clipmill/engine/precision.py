@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
+from clipmill.engine.deterministic import deterministic_backward
 from clipmill.options.common import PrecisionName
 from clipmill.towers.tf32 import using_tf32
 
@@ -49,7 +50,7 @@ def cuda_kernels(device: torch.device, *, deterministic: bool) -> Iterator[None]
         os.environ.setdefault(_WORKSPACE, ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
-        with using_tf32(not deterministic):
+        with using_tf32(not deterministic), deterministic_backward() if deterministic else nullcontext():
             yield
     finally:
         cudnn.benchmark = was_tuning

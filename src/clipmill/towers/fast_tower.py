@@ -23,7 +23,7 @@ from clipmill.towers.attention import Projection, attend, attend_from_one, split
 from clipmill.towers.frozen_part import FrozenPart
 from clipmill.towers.normalize import in_compute_dtype
 from clipmill.towers.replay import once
-from clipmill.towers.tower import LibraryModule, NotExactError, Tower, compile_module
+from clipmill.towers.tower import LibraryModule, NotExactError, Tower, compile_block
 
 # Which tokens the last block must give: one position of every row, slots of the flattened rows, or None for all.
 Keep = int | Tensor | None
@@ -119,7 +119,7 @@ class FastTower(nn.Module, Tower):
         """Equal blocks share one graph."""
         self._is_compiled = True
         for block in self.stack:
-            compile_module(block, options)
+            compile_block(block, options)
 
     def through_blocks(self, embed: Callable[[], Tokens], keep: Keep) -> Tensor:
         """The last block's output: batch x width for the tokens to `keep`, or else batch x tokens x width."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from clipmill.contracts import Batch
 from clipmill.options.common import ExecutionOptions
-from clipmill.torch_private import allow_compiled_variants
+from clipmill.torch_private import allow_compiled_variants, keep_graph_whole_under_ddp
 
 Side = Literal["image", "text"]
 LibraryModule = Any  # a module of open_clip, timm or transformers, whose attributes have no types
@@ -77,6 +77,12 @@ class NotExactError(Exception):
 def compile_module(module: nn.Module, options: ExecutionOptions, dynamic: bool | None = False) -> None:
     allow_compiled_variants(64)  # the blocks of both towers, with and without gradients, are variants of one function
     module.compile(backend=options.torchcompile_backend, mode=options.torchcompile_mode, dynamic=dynamic)
+
+
+def compile_block(block: nn.Module, options: ExecutionOptions, dynamic: bool | None = False) -> None:
+    """DDP can reduce gradients between two blocks, so only a whole tower's graph is worth cutting for it."""
+    compile_module(block, options, dynamic)
+    keep_graph_whole_under_ddp(block)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from clipmill.terminal import log
 from clipmill.towers.dense import dense_tower
 from clipmill.towers.freeze import hold_statistics
 from clipmill.towers.roi_pool import pool_boxes
-from clipmill.towers.tower import ClipModel, compile_module
+from clipmill.towers.tower import ClipModel, compile_block
 
 _PROMPTS_AT_ONCE = 256
 
@@ -52,7 +52,7 @@ class Student(nn.Module):
         hold_statistics(model.visual.modules())  # a few canvases, partly black, would spoil them
         if config.torchcompile:
             for block in self.tower.called_blocks():
-                compile_module(block, config, dynamic=None)
+                compile_block(block, config, dynamic=None)
         self.towers, self.parameter_groups = adapted.towers, adapted.parameter_groups
         cells = self.side // self.tower.stride
         self.summary = {

@@ -1,0 +1,73 @@
+"""Forward passes on fake CUDA tensors, which have no values but raise where two devices meet. No GPU is needed."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from clipmill.distributed import World
+from clipmill.towers import dual_encoder, fast_open_clip
+from clipmill.towers.fast_paths import unchecked_fast_path
+from tests.equivalence.test_fast_paths import MODELS, model_named
+from tests.support.gradients import assembled, first_batches
+from tests.support.jobs import JOBS
+
+CPU, CUDA = World(torch.device("cpu")), World(torch.device("cuda", 0))
+
+
+@pytest.fixture(autouse=True)
+def _no_driver(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("Properties", (), {"total_memory": 2**36}))
+
+
+def move(root, device):
+    """In place of `Module.to`, which cannot swap fake tensors."""
+    for module in root.modules():
+        for tensors in (module._parameters, module._buffers):
+            tensors.update({name: each.to(device) for name, each in tensors.items() if each is not None})
+    return root
+
+
+def loss_on_fake_cuda(options):
+    """The run is built on the CPU, and then moved as `build_run` moves it."""
+    plan, parts, loader = assembled(options, CPU)
+    [[batch]], method = first_batches(plan, loader, CPU), parts.method
+    objective = method.objective
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()),
+        torch.no_grad(),
+        mock.patch.object(torch.nn.Module, "to", move),
+        mock.patch.object(dual_encoder, "fast_path", unchecked_fast_path),  # the check needs values
+    ):
+        objective.to(CUDA.device)
+        if method.set_up:
+            method.set_up(parts.built.model, CUDA)
+        batch = objective.prepare({name: tensor.to(CUDA.device) for name, tensor in batch.items()})
+        features, sums = objective(batch)
+        terms = [total / objective.counts(batch)[name] for name, total in sums.items()]
+        if objective.has_joint_loss:
+            terms.append(objective.joint_loss(features, range(plan.split.global_size)))
+        return torch.stack(terms).sum(), parts.summary
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_every_recipe(runs, tmp_path, classes, job):
+    loss, _ = loss_on_fake_cuda(runs.options | JOBS[job](tmp_path, classes))
+    assert loss.is_cuda
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_every_fast_path(runs, tmp_path, name):
+    loss, summary = loss_on_fake_cuda(runs.options | {"model": model_named(name, tmp_path / "model")})
+    assert [summary["image tower"], summary["text tower"]] == ["fast", "fast"]
+    assert loss.is_cuda
+
+
+def test_a_tensor_that_is_left_on_the_cpu_is_caught(runs, monkeypatch):
+    mask_of = fast_open_clip.own_caption_mask
+    monkeypatch.setattr(fast_open_clip, "own_caption_mask", lambda *given: mask_of(*given) + torch.zeros(1))
+    with pytest.raises(RuntimeError, match="two (different )?devices"):
+        loss_on_fake_cuda(runs.options)
