@@ -6,7 +6,11 @@ CONSTRAINTS ?=
 needs = $(if $(filter .venv/bin/python,$(RUN)),.venv/.has-$(1))
 # The tests start many processes, each of which would otherwise compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
+GPU_TESTS = gpu-gradients gpu-resuming gpu-memory gpu-features
+IN_TIME = timeout --foreground --signal=INT --kill-after=15 570 $(RUN)
+GPU_BENCH = $(IN_TIME) -m tools.bench --device cuda --torchcompile --generated-data
 
+.PHONY: $(GPU_TESTS) gpu-setup gpu-speed
 .PHONY: demo test test-slow test-cluster test-gpu gpu lint reference bench bench-reshard
 
 demo: $(call needs,clipmill)
@@ -23,12 +27,23 @@ test-cluster: $(call needs,dev) .minio/bin/minio
 	PATH="$$PATH:$(CURDIR)/.minio/bin" CLIPMILL_REQUIRE=minio,netns,slurm \
 		tools/cluster/with-slurm.sh $(RUN) -m pytest -m "slurm or minio or netns" $(ARGS)
 
-test-gpu: $(call needs,dev)
-	$(RUN) -c "import torch; assert torch.cuda.is_available(), 'there is no GPU to test on'"
-	$(RUN) -m pytest -m cuda $(ARGS)
+# Evidence from a GPU, most valuable first. Each part can run alone, and is ended before it takes ten minutes.
+# Only gpu-setup needs a network. `make -k gpu` goes on after a part fails.
+gpu: test-gpu gpu-speed gpu-speed-vit-b-32-datacomp gpu-speed-eva02 gpu-speed-convnext
 
-gpu: test-gpu
-	$(MAKE) bench ARGS=--all
+gpu-setup: $(call needs,dev) .bench/peer
+
+test-gpu: $(GPU_TESTS)
+
+$(GPU_TESTS): gpu-%: $(call needs,dev)
+	CLIPMILL_REQUIRE=cuda $(IN_TIME) -m pytest -v tests/cuda/test_$*.py $(ARGS)
+
+gpu-speed: gpu-setup
+	$(GPU_BENCH) --only end-to-end step $(ARGS)
+
+# Any row of tools/bench/speed_table.py. Those of SigLIP and RoBERTa download files.
+gpu-speed-%: gpu-setup
+	$(GPU_BENCH) --only table --rows $* $(ARGS)
 
 lint: .venv/.has-dev
 	.venv/bin/ruff check .

@@ -8,8 +8,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from clipmill.distributed import World
-from clipmill.towers import dual_encoder, fast_open_clip
-from clipmill.towers.fast_paths import unchecked_fast_path
+from clipmill.evaluation.encoder import Encoder
+from clipmill.towers import fast_open_clip
 from tests.equivalence.test_fast_paths import MODELS, model_named
 from tests.support.gradients import assembled, first_batches
 from tests.support.jobs import JOBS
@@ -23,10 +23,10 @@ def _no_driver(monkeypatch):
 
 
 def move(root, device):
-    """In place of `Module.to`, which cannot swap fake tensors."""
+    """In place of `Module.to`, which cannot swap fake tensors. Detached, since autograd would need a GPU."""
     for module in root.modules():
         for tensors in (module._parameters, module._buffers):
-            tensors.update({name: each.to(device) for name, each in tensors.items() if each is not None})
+            tensors.update({name: each.detach().to(device) for name, each in tensors.items() if each is not None})
     return root
 
 
@@ -37,9 +37,8 @@ def loss_on_fake_cuda(options):
     objective = method.objective
     with (
         FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()),
-        torch.no_grad(),
         mock.patch.object(torch.nn.Module, "to", move),
-        mock.patch.object(dual_encoder, "fast_path", unchecked_fast_path),  # the check needs values
+        mock.patch.object(Encoder, "_towers", None),  # for class names. Packing their tokens would need values
     ):
         objective.to(CUDA.device)
         if method.set_up:
@@ -69,5 +68,5 @@ def test_every_fast_path(runs, tmp_path, name):
 def test_a_tensor_that_is_left_on_the_cpu_is_caught(runs, monkeypatch):
     mask_of = fast_open_clip.own_caption_mask
     monkeypatch.setattr(fast_open_clip, "own_caption_mask", lambda *given: mask_of(*given) + torch.zeros(1))
-    with pytest.raises(RuntimeError, match="two (different )?devices"):
+    with pytest.raises(RuntimeError, match=r"two (different )?devices"):
         loss_on_fake_cuda(runs.options)

@@ -85,15 +85,15 @@ def dense_gradients(options):
     return loss.item(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def assert_same(ours, theirs):
+def assert_same(ours, theirs, tolerance=1e-5):
     """A gradient that is zero but for rounding, like that of a key's bias, is judged against the whole."""
     loss, gradients, summary = ours
     assert [summary["image tower"], summary["text tower"]] == ["fast", "fast"]
-    assert loss == pytest.approx(theirs[0], rel=1e-5)
+    assert loss == pytest.approx(theirs[0], rel=tolerance)
     assert gradients.keys() == theirs[1].keys()
     floor = 1e-2 * torch.cat([each.flatten() for each in theirs[1].values()]).norm()
     errors = {name: (gradients[name] - each).norm() / max(each.norm(), floor) for name, each in theirs[1].items()}
-    assert not {name: error for name, error in errors.items() if not error <= 1e-5}
+    assert not {name: error for name, error in errors.items() if not error <= tolerance}
 
 
 @pytest.mark.parametrize("siglip", [False, True], ids=["clip", "sigmoid"])

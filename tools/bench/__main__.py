@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, help="default: 64 on the CPU, 512 on a GPU")
     parser.add_argument("--workers", type=int, help="default: 1 on the CPU, three quarters of the cores on a GPU")
     parser.add_argument("--torchcompile", action="store_true", help="for both sides")
+    parser.add_argument("--generated-data", action="store_true", help="in place of Debian's photographs and captions")
     parser.add_argument("--rounds", type=int, default=1, help="the sides take turns; the median counts")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=USUAL_PARTS, help="default: the first three")
     parser.add_argument("--all", dest="only", action="store_const", const=PARTS, help="every part")
@@ -44,7 +45,7 @@ def main() -> None:
     workers = arguments.workers or (min(16, max(1, cores * 3 // 4)) if on_gpu else 1)
     lacks_bfloat16 = is_emulated(torch.device(arguments.device), torch.bfloat16)
     job = Job(
-        shards=ensure_shards(arguments.folder.absolute() / "shards"),
+        shards=ensure_shards(arguments.folder.absolute() / "shards", generated=arguments.generated_data),
         model=arguments.model,
         device=arguments.device,
         precision=arguments.precision or ("fp32" if lacks_bfloat16 else "amp_bf16"),
@@ -61,6 +62,7 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if on_gpu else platform.machine()
     print(f"{hardware}, {cores} cores, torch {torch.__version__}; {job.model}, {job.precision}, ", end="")
     print(f"batch {job.batch_size}, {job.workers} worker(s){', compiled' if job.compiled else ''}")
+    print(f"Data: {job.shards}")
     print(f"Matrix products: {in_fresh_process(matrix_product_rate, job.device, job.precision) / 1e9:,.0f} GFLOP/s")
     print(f"{'':<50}{'peer':>11}{SIDES[1]:>11}{'gain':>9}   (each round)", flush=True)
     bench = Bench(job, arguments.rounds, arguments.folder.absolute(), arguments.rows)
