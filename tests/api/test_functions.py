@@ -24,7 +24,7 @@ def test_a_command_has_a_typed_function_that_describes_its_arguments(command):
 
 def test_a_subpackage_does_not_hide_the_function_of_its_name_and_neither_loads_torch():
     program = (
-        "import sys, clipmill, clipmill.report.scores; from clipmill import export, report; "
+        "import sys, clipmill, clipmill.scores; from clipmill import export, report; "
         "print(export.__module__, report.__module__, clipmill.train.__module__, 'torch' in sys.modules)"
     )
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout

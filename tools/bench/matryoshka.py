@@ -21,8 +21,8 @@ from clipmill.options.base import RawOptions
 from clipmill.options.yaml_files import read_options, shipped_config
 from clipmill.recipes.shared.scenes import write_scenes
 from clipmill.recipes.shared.scenes_demo import TRAIN_SCENES, UNSEEN_SCENES
-from clipmill.report.scores import at_width
 from clipmill.run.trainer import train
+from clipmill.scores import at_width
 from clipmill.terminal import log
 
 _DIMS = (32, 16, 8)  # of 64

@@ -11,7 +11,7 @@ from clipmill.config.flags import add_flags, typed_options
 from clipmill.errors import InputError
 from clipmill.options.base import RawOptions, flag_of
 from clipmill.options.common import PrecisionName
-from clipmill.report.scores import is_fraction
+from clipmill.scores import is_fraction
 from clipmill.terminal import is_first_process, log, printable
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from clipmill.evaluation.encoder import Encoder, Note
 from clipmill.evaluation.metrics import Scores
 from clipmill.losses.matryoshka import truncated
 from clipmill.options.matryoshka import matryoshka_dims_of, require_within
-from clipmill.report.scores import at_width
+from clipmill.scores import at_width
 from clipmill.sources.records import Record, Source
 from clipmill.terminal import log
 

@@ -15,7 +15,7 @@ from clipmill.evaluation.metrics import Scores
 from clipmill.models.built_model import BuiltModel
 from clipmill.options.common import CommonOptions
 from clipmill.options.matryoshka import matryoshka_dims_of
-from clipmill.report.scores import at_width
+from clipmill.scores import at_width
 from clipmill.sources.captioned_images import CaptionedImages
 from clipmill.sources.records import Head, Source, Team
 from clipmill.towers.tower import ClipModel

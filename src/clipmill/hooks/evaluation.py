@@ -9,8 +9,8 @@ from clipmill.contracts import Evaluator, Hook, StepReport, TrainState
 from clipmill.distributed import World
 from clipmill.errors import ClipmillError
 from clipmill.hooks.loggers import LogMetrics
-from clipmill.report.scores import AVERAGED, PREFIX, best_of, format_score
 from clipmill.schedules import Cadence
+from clipmill.scores import AVERAGED, PREFIX, best_of, format_score
 from clipmill.terminal import log
 
 

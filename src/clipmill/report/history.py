@@ -12,7 +12,7 @@ from clipmill.errors import InputError
 from clipmill.options.yaml_files import read_options
 from clipmill.report.gallery import Gallery, read_gallery
 from clipmill.report.launches import Launch, read_launches
-from clipmill.report.scores import PREFIX
+from clipmill.scores import PREFIX
 from clipmill.storage.files import on_disk
 from clipmill.storage.journal import DAMAGED, METRICS, PARENT_METRICS, REJECTED, Journal, read_json_lines
 from clipmill.storage.urls import Place

@@ -13,7 +13,7 @@ from clipmill.config.train_config import TrainConfig
 from clipmill.options.base import flag_of
 from clipmill.report.charts import Chart, Curve, Style, percentage, short_number
 from clipmill.report.history import WAITING, History
-from clipmill.report.scores import AVERAGED, PREFIX, best_of, format_score, is_fraction
+from clipmill.scores import AVERAGED, PREFIX, best_of, format_score, is_fraction
 from clipmill.terminal import duration
 
 REPORT = "report.html"

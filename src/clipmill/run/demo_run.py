@@ -15,10 +15,10 @@ from clipmill.options.yaml_files import read_options, shipped_config
 from clipmill.recipes.lookup import find_recipe
 from clipmill.recipes.recipe import Demo, Stage
 from clipmill.recipes.shared.scenes_demo import SCENES_DEMO
-from clipmill.report.scores import PREFIX
 from clipmill.run.folder import RunFolder
 from clipmill.run.load import open_model
 from clipmill.run.trainer import train
+from clipmill.scores import PREFIX
 from clipmill.storage.lock import exclusive_use
 from clipmill.terminal import log, muted
 

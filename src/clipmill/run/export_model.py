@@ -12,10 +12,10 @@ from clipmill.export.exporter import export, require_expressible, require_room
 from clipmill.models.built_model import BuiltModel
 from clipmill.options.common import CheckpointOptions, CommonOptions, ModelOptions
 from clipmill.options.derived import import_paths_in
-from clipmill.report.scores import AVERAGED, PREFIX
 from clipmill.run.course import course_of
 from clipmill.run.folder import RunFolder
 from clipmill.run.load import OpenedModel, open_model
+from clipmill.scores import AVERAGED, PREFIX
 from clipmill.storage.urls import Place, place_of
 from clipmill.terminal import log
 

@@ -28,7 +28,6 @@ from clipmill.options.base import changed_among, refuse_changed
 from clipmill.options.common import EvaluationOptions
 from clipmill.recipes.lookup import find_recipe
 from clipmill.recipes.recipe import Evaluation, Recipe
-from clipmill.report.scores import AVERAGED, PREFIX
 from clipmill.run.advice import advise, mention_changed_ema, mention_unused_lengths
 from clipmill.run.course import OpenPhase, architecture_of, augmentation_ramp, cadence_of, lay_out, open_phases
 from clipmill.run.datacomp import info_pickle
@@ -48,6 +47,7 @@ from clipmill.run.run_data import survey_data
 from clipmill.run.run_length import epoch_samples
 from clipmill.run.takeover import check_takeover, with_their_batch, with_their_lengths
 from clipmill.schedules import Cadence, Schedule
+from clipmill.scores import AVERAGED, PREFIX
 from clipmill.sources.shard_set import NeedsDownloadError, dry_run
 from clipmill.terminal import log, without_repeats
 

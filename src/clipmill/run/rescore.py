@@ -4,10 +4,10 @@ from clipmill.checkpoint.discovery import open_named
 from clipmill.distributed import World
 from clipmill.errors import InputError
 from clipmill.evaluation.task import RunEvaluation
-from clipmill.report.scores import AVERAGED, PREFIX
 from clipmill.run.build import BuiltRun
 from clipmill.run.plan import RunPlan
 from clipmill.run.workspace import Workspace
+from clipmill.scores import AVERAGED, PREFIX
 from clipmill.storage.urls import Place
 from clipmill.terminal import log
 

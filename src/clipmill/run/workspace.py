@@ -17,8 +17,8 @@ from clipmill.checkpoint.contents import Checkpoint
 from clipmill.checkpoint.discovery import ALONE, damage_in
 from clipmill.checkpoint.store import CheckpointStore, head_of
 from clipmill.errors import ClipmillError, InputError
-from clipmill.report.scores import PREFIX, best_of
 from clipmill.run.folder import RunFolder
+from clipmill.scores import PREFIX, best_of
 from clipmill.storage.files import entries_of, publish_copy, remove_unfinished, status_of
 from clipmill.storage.journal import DAMAGED, METRICS, Journal
 from clipmill.storage.lock import exclusive_use
