@@ -84,7 +84,9 @@ class ModelOptions(Options):
         None, "Embedding width of the dual encoder made of --vision-model and --text-model (default: 512)"
     )
     pretrained: TagOrFile | None = option(
-        None, "Pretrained weights to start from: an open_clip tag, a file or folder of weights, or a run folder"
+        None,
+        "Pretrained weights to start from: an open_clip tag, a file or folder of weights, or a run folder. Without "
+        "--model, a run or an export also supplies the model",
     )
     pretrained_image: bool = option(False, "Start a timm image tower from its ImageNet weights")
     force_image_size: Annotated[tuple[PositiveCount, ...], ONE_OR_MORE] | None = option(
@@ -100,7 +102,7 @@ class ModelOptions(Options):
     keep_text_positions: PositiveCount | None = option(
         None,
         "When the context length changes, keep the first N text position embeddings and interpolate the rest. "
-        "Long-CLIP keeps 20",
+        "Long-CLIP keeps 20. For a shorter context, the last positions are dropped instead",
     )
     force_quick_gelu: bool = option(False, "Use the QuickGELU activation, which OpenAI's weights need")
     force_patch_dropout: ProperShare | None = option(None, "Fraction of image patches to drop in training")
@@ -234,7 +236,9 @@ class DataOptions(Options):
         "gray_scale_prob, re_prob, re_count and use_timm",
     )
     aug_ramp_start: Amount | None = option(
-        None, "Use no augmentation before this epoch, and increase it gradually afterwards"
+        None,
+        "Use center crops and no augmentation before this epoch, which may be a fraction. Afterwards the crop's "
+        "ranges, the color jitter and the probabilities grow linearly",
     )
     aug_ramp_epochs: Amount | None = option(
         None,
@@ -250,7 +254,8 @@ class DataOptions(Options):
     scaled_decoding: bool = option(False, "Decode large JPEGs at a reduced size. It is faster, but changes the pixels")
     read_run: PositiveCount | None = option(
         None,
-        "Number of consecutive samples that are read from a shard in one request (default: 1, or up to 32 in a bucket)",
+        "Number of consecutive samples that are read from a shard in one request (default: 1 on disk; in a bucket 32, "
+        "or fewer if a batch would then hold under 128 such runs)",
         fixed=True,
     )
     stream: bool = option(
@@ -480,7 +485,11 @@ class ExecutionOptions(Options):
         None,
         "Memory that each rank may use in GiB, from which the micro-batch size is chosen (default: that of its device)",
     )
-    fsdp: bool = option(False, "Shard the weights, gradients and optimizer state across the ranks with FSDP2")
+    fsdp: bool = option(
+        False,
+        "Shard the weights, gradients and optimizer state across the ranks with FSDP2. In a single process it changes "
+        "only the form of the checkpoints",
+    )
     fsdp_no_reshard_after_forward: bool = option(
         False,
         "With --fsdp, keep the gathered weights until the backward pass. This needs less communication and more memory",
@@ -591,7 +600,8 @@ class LoggerOptions(Options):
         False, "Let the first rank of every other node write its log to out-<rank>.log in the run folder"
     )
     histogram_every_steps: Count = option(
-        0, "Log histograms of the weights and gradients every N steps. 0 turns this off"
+        0,
+        "Log histograms of the weights, and of the gradients before clipping, every N steps. 0 turns this off",
     )
     report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], COMMA_SEPARATED] = option(
         ("tensorboard",), "Loggers to use: tensorboard, wandb, both with a comma, or none"

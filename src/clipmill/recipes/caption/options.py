@@ -67,7 +67,11 @@ class CaptionOptions(SearchOptions, TokenLossOptions, CommonOptions):
         "Keyword arguments of --tokenizer. `words` takes min_frequency, max_words and lowercase"
     )
     vocabulary_samples: PositiveCount = option(1_000_000, "Build the vocabulary from at most this many samples")
-    word_vectors: FilePath | None = option(None, "Start the word embeddings from a GloVe or word2vec text file")
+    word_vectors: FilePath | None = option(
+        None,
+        "Start the word embeddings from an uncompressed GloVe, word2vec or fastText text file, whose width they take. "
+        "A missing word gets the vector of one that differs only in case, or a random one",
+    )
     label_smoothing: ProperShare = option(0.1, "Label smoothing of the cross-entropy loss")
     encoder_lr: Amount | None = option(None, "Peak learning rate of the encoder (default: --lr if given, else 1e-4)")
     decoder_lr: Amount | None = option(None, "Peak learning rate of the decoder (default: --lr if given, else 1e-3)")

@@ -28,7 +28,7 @@ class DistillationOptions(Options):
     )
     distill_loss_weights: Annotated[tuple[Amount, ...], ONE_OR_MORE] = option(
         (1.0, 1.0),
-        "Weights of the contrastive loss and the distillation loss. 0 1 learns from the teachers alone (default: 1 1)",
+        "Weights of the contrastive loss and the distillation loss. 0 1 learns from the teachers alone",
     )
     distill_logit_scale: PositiveAmounts | None = option(
         None,

@@ -40,19 +40,27 @@ class RegionOptions(TeacherOptions, CommonOptions):
         None, "Take regions from random grids (the default), or from the boxes of a COCO file"
     )
     max_boxes: int | None = option(
-        None, "Maximum number of regions in one image (default: 20, or 36 for densevlm)", ge=1, le=1000
+        None,
+        "Maximum number of regions in one image. They are drawn at random, except that regionclip takes the first "
+        "(default: 20, or 36 for densevlm)",
+        ge=1,
+        le=1000,
     )
     max_split: int | None = option(None, "Maximum number of rows or columns of a random grid (default: 6)", ge=2, le=32)
     min_box_size: Amount | None = option(
-        None, "Skip regions whose area is less than that of a square with this side, in pixels (default: 8)"
+        None,
+        "Skip proposals and evaluated segments whose area is less than that of a square with this side, in pixels "
+        "(default: 8)",
     )
     max_box_size: PositiveAmount | None = option(
-        None, "Skip regions whose area is more than that of a square with this side, in pixels (default: 1024)"
+        None,
+        "Skip proposals and evaluated segments whose area is more than that of a square with this side, in pixels "
+        "(default: 1024)",
     )
     teacher_view: Literal["crops", "dense"] | None = option(
         None,
-        "How the teacher embeds a region: by pooling its own dense features, or from a crop (default: dense for a "
-        "separate teacher, otherwise crops)",
+        "How the teacher embeds a region: by pooling its own dense features, which suits a teacher that CLIPSelf has "
+        "tuned, or from a crop, which any model can do (default: dense for a separate teacher, otherwise crops)",
     )
     crop_scale: float | None = option(
         None, "Size of the teacher's crop relative to the region (default: 1, or 1.5 for proposals)", gt=0, le=10
