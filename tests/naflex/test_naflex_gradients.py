@@ -60,6 +60,13 @@ def test_the_loss_scale_weights_a_step_by_its_batch_size(runs):
     assert scaled / plain == pytest.approx((14 / ((7 + 14 + 26) / 3)) ** 0.5)
 
 
+def test_siglip2s_residual_stream_stays_in_float32_under_autocast(runs, siglip2):
+    plan, parts, _ = assembled(runs.options | {"model": siglip2}, CPU)
+    batch = loader_of(plan, parts, CPU).load((0, range(2))).batch
+    with torch.autocast("cpu", torch.bfloat16):
+        assert parts.method.objective.towers.image.last_states(batch).dtype == torch.float32
+
+
 def test_a_step_reads_nothing_back_from_the_device(runs):
     """On the meta device, any look at a value raises."""
     plan, parts, _ = assembled(runs.options, CPU)

@@ -166,7 +166,9 @@ class FastSiglip2Vision(PackedImageTower):
 def _positions(batch: Batch, table: Tensor) -> Tensor:
     """Each patch's row of the table, as resized to its image's grid. One product serves all grids."""
     weights = (batch["patch_rows"][:, :, None] * batch["patch_columns"][:, None]).flatten(1)
-    return weights.to(table.dtype) @ table.flatten(0, -2)
+    # The libraries resize in float32, and in transformers that decides the precision of the residual stream.
+    with torch.autocast("cuda" if table.is_cuda else "cpu", enabled=False):
+        return weights.to(table.dtype) @ table.flatten(0, -2)
 
 
 def _by_image(tokens: Tensor, slots: Tensor) -> Tensor:
