@@ -102,7 +102,8 @@ def test_export_load_and_embed_give_the_librarys_embeddings(runs, siglip2, tmp_p
             break
     expected = torch.cat(expected).detach()
     for place in (run, run / "export"):
-        model, transform, _ = clipmill.load(place)
+        model, transform, _ = loaded = clipmill.load(place)
+        torch.testing.assert_close(loaded.encode_images(images[:2]), expected)
         inputs = default_collate(list(map(transform, images[:2])))
         torch.testing.assert_close(model.encode_image(inputs, normalize=True), expected)
     clipmill.embed(run, tmp_path / "images", tmp_path / "store", workers=0)
