@@ -21,7 +21,7 @@ from clipmill.towers.fast_tower import FastBlock, FastTower
 from clipmill.towers.fast_transformers import TransformersBlock, probe_pool
 from clipmill.towers.patches import PackPatches, runs_in
 from clipmill.towers.replay import once
-from clipmill.towers.tower import LibraryModule, NotExactError, compile_module
+from clipmill.towers.tower import LibraryModule, NotExactError, compile_block
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class PackedImageTower(FastTower):
 
     def compile_blocks(self, options: ExecutionOptions) -> None:
         for block in self.stack:
-            compile_module(block, options, dynamic=True)
+            compile_block(block, options, dynamic=True)
 
     def last_states(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
         runs = Runs([(count, self._prefix + length) for count, length in runs_in(batch)])
