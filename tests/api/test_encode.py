@@ -3,9 +3,11 @@
 import pandas as pd
 import pytest
 import torch
+import transformers
 
 import clipmill
 from clipmill import InputError
+from tests.support.naflex import SHAPES, tiny_siglip2
 from tests.support.published import embed, embed_with_transformers, tiny_transformers_model
 from tests.support.samples import caption, encode, picture
 
@@ -30,6 +32,14 @@ def test_the_vectors_are_those_of_transformers(kind, tmp_path):
     loaded = clipmill.load(tiny_transformers_model(tmp_path, kind))
     ours = loaded.encode_images(IMAGES), loaded.encode_texts(TEXTS)
     torch.testing.assert_close(ours, embed_with_transformers(tmp_path, IMAGES, TEXTS))
+
+
+def test_a_naflex_model_takes_images_of_mixed_shapes(tmp_path):
+    loaded = clipmill.load(tiny_siglip2(tmp_path))
+    images = [picture(number, shape) for number, shape in enumerate(SHAPES)]
+    inputs = transformers.AutoImageProcessor.from_pretrained(tmp_path)(images, return_tensors="pt")
+    pooled = transformers.AutoModel.from_pretrained(tmp_path).get_image_features(**inputs).pooler_output
+    torch.testing.assert_close(loaded.encode_images(images, batch_size=4), torch.nn.functional.normalize(pooled))
 
 
 def test_wrong_input_is_named(model, tmp_path):
