@@ -10,7 +10,7 @@ from clipmill.options.values import Share
 from clipmill.registry import MODEL_KINDS
 from clipmill.storage.urls import Place, place_of
 
-FORMATS = ("open_clip", "transformers", "sentence-transformers", *MODEL_KINDS)
+FORMATS = ("open_clip", "transformers", "sentence-transformers", "onnx", *MODEL_KINDS)
 EXPORT_OPTIONS = (
     *(name for name in ModelOptions.model_fields if name.startswith(("force_", "image_", "keep_"))),
     *("use_naflex", "naflex_seq_lens", "naflex_patch_sizes", "pretrained", "cache_dir"),
@@ -45,7 +45,7 @@ def export(
     Args:
         model: A run folder, a checkpoint, anything that `train` takes as `model`, or what `load` returned.
         output_dir: The folder to write, on disk or in a bucket.
-        format: The library that will load it, such as "open_clip", "transformers" or "sentence-transformers".
+        format: The library that will load it, such as "open_clip", "transformers", "sentence-transformers" or "onnx".
         alpha: Export a WiSE-FT interpolation between the run's starting weights (0) and its trained weights (1).
         best: Export the checkpoint that `best_metric` kept, not the run's newest.
         ema: Export the EMA weights, which a run keeps with `ema_decay`.

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     own = values_of(arguments, "format", "alpha", "best", "ema", "overwrite", "allow_import")
     result = export(arguments.model, arguments.output_dir, **own, **typed_options(arguments))
-    reader = "clipmill" if result.format in MODEL_KINDS else result.format
+    reader = "clipmill" if result.format in MODEL_KINDS else result.format.replace("onnx", "onnxruntime")
     line = f"{result.folder}: {reader} loads it, with embeddings within {result.largest_difference:.0e}"
     if result.step is not None:
         line += f". It holds step {result.step:,}"

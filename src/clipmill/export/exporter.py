@@ -15,6 +15,7 @@ from torch import Tensor
 from clipmill.errors import ClipmillError, InputError
 from clipmill.export.card import Provenance, model_card
 from clipmill.export.export_format import ExportFormat
+from clipmill.export.onnx_format import ONNX_FORMAT
 from clipmill.export.open_clip_format import OPEN_CLIP_FORMAT
 from clipmill.export.sentence_transformers_format import SENTENCE_TRANSFORMERS_FORMAT
 from clipmill.export.transformers_format import TRANSFORMERS_FORMAT
@@ -32,7 +33,8 @@ RECIPE_WEIGHTS = "recipe/parameters.safetensors"
 
 def export_formats() -> dict[str, ExportFormat]:
     """By their names in `--format`."""
-    general = {each.library: each for each in (OPEN_CLIP_FORMAT, TRANSFORMERS_FORMAT, SENTENCE_TRANSFORMERS_FORMAT)}
+    formats = OPEN_CLIP_FORMAT, TRANSFORMERS_FORMAT, SENTENCE_TRANSFORMERS_FORMAT, ONNX_FORMAT
+    general = {each.library: each for each in formats}
     return general | {name: resolve_name(path).export for name, path in MODEL_KINDS.items()}
 
 

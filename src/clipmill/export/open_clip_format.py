@@ -9,11 +9,12 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor
 
-from clipmill.errors import InputError
+from clipmill.contracts import Json
 from clipmill.export.export_format import ExportFormat
+from clipmill.export.to_open_clip import convert, require_convertible
 from clipmill.models.built_model import BuiltModel
-from clipmill.models.factory import is_from_transformers
 from clipmill.models.from_open_clip import open_clip_errors, with_decoder_length
+from clipmill.models.from_transformers import BuiltFromTransformers
 from clipmill.models.naflex import NAFLEX, open_clip_inputs, stacked_inputs, takes_patches, without_naflex
 from clipmill.models.tokenizer_fit import open_clip_pooling
 
@@ -37,31 +38,20 @@ tokenizer = open_clip.get_tokenizer(name)"""
 
 
 def check(built: BuiltModel) -> None:
-    if is_from_transformers(built.architecture):
-        raise InputError(
-            f"open_clip does not load transformers' {built.architecture['model_type']} models. "
-            "Export with --format transformers."
-        )
+    if isinstance(built, BuiltFromTransformers):
+        require_convertible(built)
 
 
 def write(built: BuiltModel, folder: Path) -> None:
-    architecture = with_decoder_length(without_naflex(built.save_companions(folder)))
-    architecture["text_cfg"] |= open_clip_pooling(built.model)
-    if "timm_model_name" in (vision := architecture["vision_cfg"]):
-        vision["timm_model_pretrained"] = False
-        if hasattr(built.model.visual.trunk, "pos_embed"):  # open_clip tells such a tower only of a forced size
-            vision["timm_model_kwargs"] = {
-                **(vision.get("timm_model_kwargs") or {}),
-                "img_size": built.preprocess["size"],
-            }
+    architecture, weights = convert(built, folder) if isinstance(built, BuiltFromTransformers) else _own(built, folder)
     preprocess = {name: built.preprocess[name] for name in ("mean", "std", "interpolation", "resize_mode")}
     if takes_patches(built.architecture):  # open_clip passes over this key, and `clipmill.load` goes by it
         preprocess[NAFLEX] = built.preprocess[NAFLEX]
-        vision["image_seq_len"] = preprocess[NAFLEX]["seq_len"]
+        architecture["vision_cfg"]["image_seq_len"] = preprocess[NAFLEX]["seq_len"]
     settings = {"model_cfg": architecture, "preprocess_cfg": preprocess}
     (folder / "open_clip_config.json").write_text(json.dumps(settings, indent=2) + "\n")
-    weights = {name: tensor.contiguous().clone() for name, tensor in built.model.state_dict().items()}
-    save_file(weights, folder / "open_clip_model.safetensors", {"format": "pt"})
+    copies = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
+    save_file(copies, folder / "open_clip_model.safetensors", {"format": "pt"})
 
 
 def embed(folder: Path, images: list[Image.Image], texts: list[str]) -> tuple[Tensor, Tensor]:
@@ -72,6 +62,19 @@ def embed(folder: Path, images: list[Image.Image], texts: list[str]) -> tuple[Te
     if shape := json.loads((folder / "open_clip_config.json").read_bytes())["preprocess_cfg"].get(NAFLEX):
         transform = partial(open_clip_inputs, open_clip.get_model_preprocess_cfg(model) | {NAFLEX: shape})
     return model.eval().encode_image(stacked_inputs(transform, images, "cpu")), model.encode_text(tokens)
+
+
+def _own(built: BuiltModel, folder: Path) -> tuple[Json, dict[str, Tensor]]:
+    architecture = with_decoder_length(without_naflex(built.save_companions(folder)))
+    architecture["text_cfg"] |= open_clip_pooling(built.model)
+    if "timm_model_name" in (vision := architecture["vision_cfg"]):
+        vision["timm_model_pretrained"] = False
+        if hasattr(built.model.visual.trunk, "pos_embed"):  # open_clip tells such a tower only of a forced size
+            vision["timm_model_kwargs"] = {
+                **(vision.get("timm_model_kwargs") or {}),
+                "img_size": built.preprocess["size"],
+            }
+    return architecture, built.model.state_dict()
 
 
 OPEN_CLIP_FORMAT = ExportFormat(

@@ -1,6 +1,5 @@
 """transformers' folders: a model of that library in its own class, or open_clip's ViT as a `CLIPModel`."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from clipmill.contracts import Json
 from clipmill.errors import InputError
 from clipmill.export.export_format import ExportFormat
+from clipmill.export.weight_names import is_transposed, transformers_names
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.from_transformers import DUAL, BuiltFromTransformers, transformers_errors, whole_config
 from clipmill.models.image_processors import FILTERS, ImageProcessor, cuts_patches
@@ -38,26 +38,6 @@ model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrai
 patches = processor.image_processor(images, return_tensors="pt")
 tokens = processor.tokenizer(texts, padding="max_length", padding_side="right", truncation=True, return_tensors="pt")
 outputs = model(input_ids=tokens["input_ids"], **patches)  # image_embeds, text_embeds"""
-
-# open_clip's names, and CLIPModel's. Every rule that matches applies, in this order.
-_RENAMED = (
-    (r"^visual\.conv1", "vision_model.embeddings.patch_embedding"),
-    (r"^visual\.class_embedding", "vision_model.embeddings.class_embedding"),
-    (r"^visual\.positional_embedding", "vision_model.embeddings.position_embedding.weight"),
-    (r"^visual\.ln_pre", "vision_model.pre_layrnorm"),
-    (r"^visual\.ln_post", "vision_model.post_layernorm"),
-    (r"^visual\.proj$", "visual_projection.weight"),
-    (r"^visual\.transformer\.resblocks", "vision_model.encoder.layers"),
-    (r"^(text\.)?token_embedding", "text_model.embeddings.token_embedding"),
-    (r"^(text\.)?positional_embedding", "text_model.embeddings.position_embedding.weight"),
-    (r"^(text\.)?ln_final", "text_model.final_layer_norm"),
-    (r"^(text\.)?text_projection$", "text_projection.weight"),
-    (r"^(text\.)?transformer\.resblocks", "text_model.encoder.layers"),
-    (r"\.ln_(\d)", r".layer_norm\1"),
-    (r"\.c_fc", ".fc1"),
-    (r"\.c_proj", ".fc2"),
-    (r"\.attn\.", ".self_attn."),
-)
 
 
 def check(built: BuiltModel) -> None:
@@ -180,14 +160,9 @@ def _obstacle(model: LibraryModule, text: LibraryModule, preprocess: Json, token
 def _clip_weights(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = {}
     for name, tensor in stored.items():
-        is_projection = name.endswith((".proj", "text_projection"))
-        for pattern, replacement in _RENAMED:
-            name = re.sub(pattern, replacement, name)
-        if "in_proj_" in name:
-            parts = zip("qkv", tensor.chunk(3), strict=True)
-            weights |= {name.replace("in_proj_", f"{letter}_proj."): part for letter, part in parts}
-        else:
-            weights[name] = tensor.T if is_projection else tensor
+        names = transformers_names(name)
+        parts = tensor.chunk(len(names)) if len(names) > 1 else [tensor.T if is_transposed(name) else tensor]
+        weights |= dict(zip(names, parts, strict=True))
     return weights
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import struct
 import threading
 import warnings
 from collections.abc import Iterator
@@ -10,9 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from clipmill.errors import DamagedSampleError, first_line
+from clipmill.images.visible import exif_orientation, visible_rgb
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
 
@@ -23,8 +23,6 @@ _HEIC_MARKS = tuple(b"ftyp" + brand for brand in (b"heic", b"heix", b"heim", b"h
 _MAX_PNG_METADATA = 1 << 25
 # JFIF, comments, restart intervals, quantisation and Huffman tables, and baseline and progressive frame headers.
 _PLAIN_SEGMENTS = {b"\xff\xe0", b"\xff\xfe", b"\xff\xdd", b"\xff\xdb", b"\xff\xc4", b"\xff\xc0", b"\xff\xc2"}
-_NEARLY_WHITE = 224
-_VANISHING_SHARE = 0.98
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -42,7 +40,7 @@ def decode_image(data: bytes, max_pixels: int, enough_side: int | None = None) -
                 raise DamagedSampleError(f"the image has {size} pixels, over --max-image-pixels {max_pixels}")
             if enough_side and min(image.size) >= 2 * enough_side:
                 image.draft(None, (enough_side, enough_side))
-            elif image.format == "JPEG" and image.mode in ("RGB", "L") and _orientation(image) == 1:
+            elif image.format == "JPEG" and image.mode in ("RGB", "L") and exif_orientation(image) == 1:
                 with contextlib.suppress(ValueError):  # Pillow judges whatever the quick decoder dislikes
                     return simplejpeg.decode_jpeg(data, colorspace="RGB")
             return np.array(visible_rgb(image))
@@ -61,21 +59,6 @@ def is_large_jpeg(data: bytes, enough_side: int) -> bool:
     return False
 
 
-def visible_rgb(image: Image.Image) -> Image.Image:
-    """Apply EXIF rotation, bring deep greys into 8 bits, and put what is transparent on a background."""
-    if _orientation(image) != 1:
-        with contextlib.suppress(ValueError, TypeError, struct.error):  # other EXIF fields may be broken
-            image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _eight_bit_grey(image)
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    image = image if image.mode == "RGBA" else image.convert("RGBA")
-    canvas = Image.new("RGB", image.size, "black" if _vanishes_on_white(image) else "white")
-    canvas.paste(image, mask=image)
-    return canvas
-
-
 def visible_copy(image: Image.Image) -> Image.Image:
     """`visible_rgb` for a caller's image, which several threads may hold while Pillow has yet to decode it."""
     with _ONE_AT_A_TIME:
@@ -85,7 +68,7 @@ def visible_copy(image: Image.Image) -> Image.Image:
 def orientation_of(data: bytes) -> int:
     """The EXIF orientation that `decode_image` has applied to these bytes; 1 is none."""
     with _opened(data) as image:
-        return _orientation(image)
+        return exif_orientation(image)
 
 
 def has_16_bits(data: bytes) -> bool:
@@ -113,32 +96,6 @@ def _has_metadata(jpeg: bytes) -> bool:
     while (marker := jpeg[place : place + 2]) in _PLAIN_SEGMENTS:
         place += 2 + int.from_bytes(jpeg[place + 2 : place + 4], "big")
     return marker != b"\xff\xda"
-
-
-def _orientation(image: Image.Image) -> int:
-    try:
-        value = image.getexif().get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, ValueError, struct.error):
-        return 1
-    return int(value) if value in range(2, 9) else 1
-
-
-def _eight_bit_grey(image: Image.Image) -> Image.Image:
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    # Floating-point and 32-bit files do not state their range: take the smallest usual one that fits.
-    peak = float(values.max())
-    white = 65535 if image.mode.startswith("I;16") else next(top for top in (1, 255, 65535, peak) if peak <= top)
-    return Image.fromarray(np.clip(values * (255 / white) + 0.5, 0, 255).astype(np.uint8))
-
-
-def _vanishes_on_white(image: Image.Image) -> bool:
-    """Whether the drawing is light throughout; one with dark lines or colours shows best on white."""
-    step = max(1, max(image.size) // 512)
-    size = (max(1, image.width // step), max(1, image.height // step))
-    pixels = np.asarray(image.resize(size, Image.Resampling.NEAREST))
-    opacity = pixels[..., 3]
-    darkest = np.minimum(np.minimum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
-    return bool(opacity[darkest >= _NEARLY_WHITE].sum() > _VANISHING_SHARE * opacity.sum())
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from torchvision.transforms import Compose
 from clipmill.contracts import Json
 from clipmill.errors import InputError, did_you_mean, first_line, missing_transformers
 from clipmill.images.aspect import within_aspect
-from clipmill.images.decode import visible_rgb
+from clipmill.images.visible import visible_rgb
 from clipmill.models import naflex
 from clipmill.models.built_model import BuiltModel, ImageInput, Skeleton, as_json
 from clipmill.models.resize import Change, judge_text_change

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from clipmill.contracts import Json
 from clipmill.errors import InputError, first_line, listing, missing_transformers
 from clipmill.images.aspect import within_aspect
-from clipmill.images.decode import visible_rgb
+from clipmill.images.visible import visible_rgb
 from clipmill.models import naflex
 from clipmill.models.built_model import BuiltModel, ImageInput, Skeleton, as_json
 from clipmill.models.clip_like import require_clip_layout, require_same_embeddings

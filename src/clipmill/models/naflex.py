@@ -19,7 +19,7 @@ from clipmill.config.naflex import training_seq_lens
 from clipmill.contracts import Batch, Json
 from clipmill.errors import InputError
 from clipmill.images.aspect import within_aspect
-from clipmill.images.decode import visible_rgb
+from clipmill.images.visible import visible_rgb
 from clipmill.models.image_processors import FILTERS, ImageProcessor
 from clipmill.options.base import refuse_changed
 from clipmill.options.common import ModelOptions

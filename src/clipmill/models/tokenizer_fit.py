@@ -21,17 +21,20 @@ def pools_at_end_token(tower: "PreTrainedModel") -> bool:
     return tower.config.model_type == "clip_text_model" or hasattr(tower, "eos_token_id")
 
 
+def pools_at_highest_token(tower: "PreTrainedModel") -> bool:
+    return tower.config.model_type == "clip_text_model" and tower.config.eos_token_id == _LEGACY_END
+
+
 def fit_transformers_pooling(tower: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> str | None:
     """Make CLIP's tower pool at the tokenizer's end token. Returns the objection, if the two cannot be fitted."""
     if not pools_at_end_token(tower):
         return None
-    has_legacy_end = tower.config.model_type == "clip_text_model"
     end, configured = _end_token(tokenizer), tower.config.eos_token_id
     if end is None:
         return _NO_END
-    if end == (len(tokenizer) - 1 if has_legacy_end and configured == _LEGACY_END else configured):
+    if end == (len(tokenizer) - 1 if pools_at_highest_token(tower) else configured):
         return None
-    if has_legacy_end and end == _LEGACY_END:
+    if end == _LEGACY_END and tower.config.model_type == "clip_text_model":
         return (
             f"transformers' CLIP cannot pool at an end token with the number {end}: it takes each text's highest "
             "token instead. Use a tokenizer that numbers it otherwise."

@@ -577,7 +577,7 @@ class CheckpointOptions(Options):
         "of an epoch)",
     )
     delete_previous_checkpoint: bool = option(False, "The same as --keep-checkpoints 2")
-    export: Literal["native", "open_clip", "transformers", "sentence-transformers", "none"] = option(
+    export: Literal["native", "open_clip", "transformers", "sentence-transformers", "onnx", "none"] = option(
         "none",
         "Export the model in this format to <run>/export at the end of the run. native is the library that the model "
         "came from",

@@ -121,6 +121,8 @@ def open_model(
         options = options.model_copy(update={"model": f"local-dir:{path}"})
     elif isinstance(path, Path) and any((path / name).is_file() for name in ("config.json", "modules.json")):
         options = options.model_copy(update={"model": f"hf:{path}"})
+    elif isinstance(path, Path) and (path / "image.onnx").is_file():
+        raise InputError(f"{path} is an ONNX export, for onnxruntime. Give the run folder or the model it came from.")
     elif is_url(path) or path.exists() or _looks_like_a_path(options.model):
         _refuse_model_options(options, path, {"model", "pretrained"} if blends else {"model", *SIZE_OPTIONS})
         checkpoint = _find_checkpoint(path, world)

@@ -15,7 +15,8 @@ from clipmill.distributed import join_world
 from clipmill.embeddings.store import Store
 from clipmill.engine.precision import autocast, compute_dtype
 from clipmill.errors import DamagedSampleError, InputError
-from clipmill.images.decode import decode_image, visible_rgb
+from clipmill.images.decode import decode_image
+from clipmill.images.visible import visible_rgb
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.naflex import stacked_inputs
 from clipmill.options.base import validated

@@ -10,7 +10,7 @@ from typing import Protocol, cast, runtime_checkable
 from PIL import Image
 
 from clipmill.errors import InputError
-from clipmill.images.decode import visible_rgb
+from clipmill.images.visible import visible_rgb
 from clipmill.options.import_paths import DATASET, create, import_object, outside_code
 from clipmill.seeds import derive_seed
 from clipmill.sources.captions import non_empty_texts

@@ -20,7 +20,7 @@ from torchvision.transforms.functional import normalize, to_tensor
 
 from clipmill.errors import InputError
 from clipmill.images.crop import fitted_size
-from clipmill.images.decode import visible_rgb
+from clipmill.images.visible import visible_rgb
 from clipmill.towers.blocks import repeated_blocks
 from clipmill.towers.normalize import unit
 from clipmill.towers.roi_pool import pool_boxes, pool_selections, select_cells

@@ -1,0 +1,1 @@
+"""ONNX graphs of both towers, with all that a server needs to feed them."""

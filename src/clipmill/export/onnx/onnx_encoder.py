@@ -1,0 +1,110 @@
+"""Embeds images and texts with the ONNX model in a folder. Needs only numpy, onnxruntime, pillow and tokenizers."""
+
+import html
+import json
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal, TypedDict
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+from PIL import Image
+from tokenizers import Tokenizer
+
+from clipmill.images.aspect import within_aspect
+from clipmill.images.visible import visible_rgb
+
+
+class ImageSettings(TypedDict):
+    """Resize to `resize_to`, crop or pad the centre to `size`, divide by 255, normalize. Sizes are height, width."""
+
+    size: list[int]
+    resize_to: list[int]
+    resize_mode: Literal["shortest", "longest", "squash"]
+    interpolation: Literal["bicubic", "bilinear"]
+    rounding: Literal["open_clip", "transformers"]  # each rounds sizes, offsets and pixels in its own way
+    fill_color: int
+    mean: list[float]
+    std: list[float]
+
+
+class Encoder:
+    """Both methods return unit vectors, a row for each input. `providers` are onnxruntime's."""
+
+    def __init__(self, folder: str | os.PathLike[str], providers: Sequence[str] = ("CPUExecutionProvider",)) -> None:
+        folder = Path(folder)
+        self.settings = json.loads((folder / "preprocessing.json").read_text(encoding="utf-8"))
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.image_tower = onnxruntime.InferenceSession(str(folder / "image.onnx"), providers=list(providers))
+        self.text_tower = onnxruntime.InferenceSession(str(folder / "text.onnx"), providers=list(providers))
+
+    def encode_images(self, images: Sequence[str | os.PathLike[str] | Image.Image]) -> NDArray[np.float32]:
+        opened = (image if isinstance(image, Image.Image) else Image.open(image) for image in images)
+        pixels = np.stack([pixel_values(image, self.settings["image"]) for image in opened])
+        return self.image_tower.run(None, {"pixel_values": pixels})[0]
+
+    def encode_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        tokens = input_ids(texts, self.tokenizer, self.settings["text"]["unescape_html"])
+        return self.text_tower.run(None, {"input_ids": tokens})[0]
+
+
+def input_ids(texts: Sequence[str], tokenizer: Tokenizer, unescape_html: bool) -> NDArray[np.int64]:
+    """The tokenizer does the rest of the cleaning, and pads and truncates."""
+    texts = [texts] if isinstance(texts, str) else texts
+    cleaned = [html.unescape(html.unescape(text)) if unescape_html else text for text in texts]
+    return np.array([each.ids for each in tokenizer.encode_batch(cleaned)], np.int64)
+
+
+def pixel_values(image: Image.Image, settings: ImageSettings) -> NDArray[np.float32]:
+    """RGB x height x width."""
+    image = within_aspect(visible_rgb(image), settings["resize_mode"])
+    height, width = _resized_sides(image, settings)
+    if settings["rounding"] == "open_clip":
+        image = image.resize((width, height), Image.Resampling[settings["interpolation"].upper()])
+    else:
+        columns = _resize_rows(np.asarray(image).swapaxes(0, 1), width, settings["interpolation"])
+        image = Image.fromarray(_resize_rows(columns.swapaxes(0, 1), height, settings["interpolation"]))
+    rounded: Callable[[float], int] = round if settings["rounding"] == "open_clip" else math.floor
+    top, left = (
+        (wanted - side) // 2 if wanted > side else -rounded((side - wanted) / 2)
+        for side, wanted in zip((height, width), settings["size"], strict=True)
+    )
+    canvas = Image.new("RGB", (settings["size"][1], settings["size"][0]), (settings["fill_color"],) * 3)
+    canvas.paste(image, (left, top))
+    return ((np.asarray(canvas) / 255 - settings["mean"]) / settings["std"]).astype(np.float32).transpose(2, 0, 1)
+
+
+def _resized_sides(image: Image.Image, settings: ImageSettings) -> tuple[int, int]:
+    (height, width), mode = settings["resize_to"], settings["resize_mode"]
+    if mode == "squash":
+        return height, width
+    if mode == "shortest" and height == width:
+        return height * image.height // min(image.size), width * image.width // min(image.size)
+    ratio = (min if mode == "shortest" else max)(image.height / height, image.width / width)
+    return max(1, round(image.height / ratio)), max(1, round(image.width / ratio))
+
+
+def _resize_rows(pixels: NDArray[np.uint8], count: int, interpolation: str) -> NDArray[np.uint8]:
+    """As torchvision does it for transformers: with Pillow's filters, but with their weights rounded to 16 bits."""
+    if count == len(pixels):
+        return pixels
+    pixels, scale = np.ascontiguousarray(pixels), len(pixels) / count
+    stretch = max(scale, 1)
+    reach = stretch * (2 if interpolation == "bicubic" else 1)
+    centres = scale * (np.arange(count)[:, None] + 0.5)
+    taps = np.maximum(centres - reach + 0.5, 0).astype(int) + np.arange(2 * math.ceil(reach) + 1)
+    x = np.abs(taps - centres + 0.5) / stretch
+    weights = 1 - x
+    if interpolation == "bicubic":
+        weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    weights = np.where((x * stretch < reach) & (taps < len(pixels)), weights, 0)
+    weights /= weights.sum(1, keepdims=True)
+    bits = next((bits for bits in range(22) if int(0.5 + weights.max() * 2 ** (bits + 1)) >= 2**15), 22)
+    whole = (weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)
+    total = np.full((count, *pixels.shape[1:]), 2 ** (bits - 1), np.int32)
+    for rows, factors in zip(np.minimum(taps, len(pixels) - 1).T, whole.T, strict=True):
+        total += pixels[rows] * factors[:, None, None]
+    return np.clip(total >> bits, 0, 255).astype(np.uint8)
