@@ -14,7 +14,7 @@ from clipmill.export.onnx.graphs import write_graph
 from clipmill.models.built_model import BuiltModel
 
 USAGE = """\
-# pip install numpy onnxruntime pillow tokenizers
+# pip install numpy onnxruntime pillow "tokenizers<1"
 import sys
 
 sys.path.append(folder)

@@ -1,4 +1,4 @@
-"""Embeds images and texts with the ONNX model in a folder. Needs only numpy, onnxruntime, pillow and tokenizers."""
+"""Embeds images and texts with the ONNX model in a folder. Needs only numpy, onnxruntime, pillow and tokenizers<1."""
 
 import html
 import json
