@@ -25,7 +25,7 @@ from clipmill.options.open_clip_compat import refuse_if_missing
 from tests.support.regions import TINY_EVA, coco_scenes
 from tests.support.samples import tiny_model
 
-PAGE = (Path(__file__).parents[2] / "docs" / "switching.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "guides" / "from-open-clip.md").read_text()
 VALUES = {"--aug-cfg": "scale=(0.5,1)", "--opt-kwargs": "a=1", "--report-to": "wandb", "--dist-backend": "gloo"}
 VALUES |= {"--dist-url": "env://", "--lr-scheduler": "const", "--torchcompile-mode": "default"}
 

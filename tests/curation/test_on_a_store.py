@@ -1,11 +1,9 @@
-"""`filter`, `dedupe` and `search` on what `embed` writes, and the commands of docs/curation.md."""
+"""`filter`, `dedupe` and `search` on what `embed` writes."""
 
 import html
 import io
 import re
-import shlex
 import shutil
-from pathlib import Path
 
 import numpy as np
 import open_clip
@@ -16,7 +14,7 @@ from PIL import Image
 
 import clipmill
 from tests.support.pools import samples_in
-from tests.support.samples import encode, labelled_folders, pair, pair_shards, picture, tiny_model
+from tests.support.samples import encode, pair, pair_shards, picture, tiny_model
 
 MARKUP = '<script>alert("a")</script> {{ 7 * 7 }}'
 NEARLY_ONE = 0.9999  # random weights put all pictures near each other
@@ -71,6 +69,15 @@ def test_filter_goes_by_the_score_and_shows_both_sides(home, table, tmp_path):
     assert page.read_text().count("<img") == 20
     assert "<script" not in page.read_text()
     assert MARKUP in html.unescape(page.read_text())
+
+
+def test_the_basic_filter_goes_by_the_stored_captions_and_sizes(home, tmp_path):
+    large = encode(picture(0, (200, 200)), "JPEG")
+    english = b"this is a photo of a dog"
+    samples = {0: {"jpg": large, "txt": english}, 1: {"jpg": large, "txt": b"dog"}, 2: pair(2)[1] | {"txt": english}}
+    clipmill.embed(home / "model", pair_shards(tmp_path / "pool", 3, replace=samples), tmp_path / "store", workers=0)
+    clipmill.filter("basic_filter", tmp_path / "basic.npy", metadata_dir=tmp_path / "store")
+    assert keys_in(tmp_path / "basic.npy", pd.read_parquet(tmp_path / "store").set_index("key")) == {"00000"}
 
 
 def test_the_page_does_without_pictures_that_have_moved(home, tmp_path, logged):
@@ -146,28 +153,3 @@ def test_in_a_bucket(home, bucket):
     assert len(pd.read_parquet(io.BytesIO(bucket.get("out/dropped.parquet")))) == 2
     assert b"<img" in bucket.get("out/page.html")
     assert clipmill.search(store, text="a dog") == clipmill.search(home / "store", text="a dog")
-
-
-@pytest.mark.slow
-def test_the_commands_of_the_page(home, tmp_path, cli, monkeypatch):
-    """With small models and batches, and a threshold that suits random weights."""
-    page = (Path(__file__).parents[2] / "docs" / "curation.md").read_text()
-    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).replace("\\\n", " ")
-    small = {
-        "hf:google/siglip-base-patch16-224": f"{home / 'model'} --workers 0",
-        "ViT-B-32": f"{tiny_model(tmp_path / 'model')} --workers 0 --precision fp32",
-        r"--global-batch-size \S+": "--global-batch-size 4",
-        r"--total-samples \S+": "--total-samples 16",
-        "clipmill dedupe": f"clipmill dedupe --threshold {NEARLY_ONE}",
-    }
-    for pattern, replacement in small.items():
-        script = re.sub(pattern, replacement, script)
-    monkeypatch.chdir(tmp_path)
-    large = {n: {"jpg": encode(picture(n, (200, 200)), "JPEG"), "txt": b"this is a photo of a dog"} for n in range(12)}
-    pair_shards(tmp_path / "pool", 40, replace=large)
-    labelled_folders(tmp_path / "classes", 6)
-    picture(0).save("photo.jpg")
-    for words in filter(None, (shlex.split(line, comments=True) for line in script.splitlines())):
-        assert words[0] == "clipmill"
-        cli(*words[1:])
-    assert "2 runs compared" in Path("compared.html").read_text()

@@ -59,9 +59,9 @@ class RetrievalTask(CaptionedTask):
 
     @property
     def right_answers(self) -> str | None:
-        if self.key:
+        if self.key and self.key.name not in ("image", "caption"):
             return f"the same image, caption or {self.key.name}"
-        return None if self.data.is_benchmark else "the same image or caption"
+        return "the same image or caption" if self.key or not self.data.is_benchmark else None
 
     @property
     def main_metric(self) -> str:
