@@ -41,7 +41,7 @@ $(GPU_TESTS): gpu-%: $(call needs,dev)
 gpu-speed: gpu-setup
 	$(GPU_BENCH) --only end-to-end step $(ARGS)
 
-# Any row of tools/bench/speed_table.py. Those of SigLIP and RoBERTa download files.
+# Any row of tools/bench/speed_table.py. Those of SigLIP, NaFlex and RoBERTa download files.
 gpu-speed-%: gpu-setup
 	$(GPU_BENCH) --only table --rows $* $(ARGS)
 

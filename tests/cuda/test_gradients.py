@@ -10,6 +10,7 @@ import clipmill
 from tests.equivalence.test_fast_paths import ALONE, MODELS, PARTLY_FROZEN, assert_same, dense_gradients, model_named
 from tests.support.gradients import Reference, assert_same_gradients, engine_gradients
 from tests.support.jobs import JOBS
+from tests.support.naflex import tiny_naflex, tiny_siglip2
 from tests.support.processes import on_ranks
 
 pytestmark = pytest.mark.cuda
@@ -46,6 +47,15 @@ def test_a_fast_paths_gradients_equal_the_stock_models_on_the_cpu(runs, tmp_path
 def test_a_recipes_gradients_equal_those_of_the_plain_path(runs, tmp_path, classes, job):
     checks = {check.name: check for check in clipmill.doctor(runs.options | JOBS[job](tmp_path, classes)).checks}
     assert checks["update"].status == "ok", checks
+
+
+@pytest.mark.parametrize("write_model", [tiny_naflex, tiny_siglip2])
+def test_naflex_follows_the_cpu(runs, tmp_path, write_model):
+    runs.options |= {"model": write_model(tmp_path), "use_naflex": True, "naflex_seq_lens": [8, 15]}
+    runs.options |= {"naflex_batch_divisor": 2, "accum_freq": 2, "deterministic": True}
+    runs.train("reference", device="cpu", fast_towers=False)
+    runs.train("ours")
+    assert runs.series("ours") == pytest.approx(runs.series("reference"), rel=5e-3)
 
 
 @pytest.mark.parametrize("job", JOBS)

@@ -11,8 +11,9 @@ from clipmill.distributed import World
 from clipmill.evaluation.encoder import Encoder
 from clipmill.towers import fast_open_clip
 from tests.equivalence.test_fast_paths import MODELS, model_named
-from tests.support.gradients import assembled, first_batches
+from tests.support.gradients import assembled
 from tests.support.jobs import JOBS
+from tests.support.naflex import loader_of, tiny_naflex, tiny_siglip2
 
 CPU, CUDA = World(torch.device("cpu")), World(torch.device("cuda", 0))
 
@@ -32,9 +33,9 @@ def move(root, device):
 
 def loss_on_fake_cuda(options):
     """The run is built on the CPU, and then moved as `build_run` moves it."""
-    plan, parts, loader = assembled(options, CPU)
-    [[batch]], method = first_batches(plan, loader, CPU), parts.method
-    objective = method.objective
+    plan, parts, _ = assembled(options, CPU)
+    [rows], method, objective = plan.micro_rows_at(0, 0), parts.method, parts.method.objective
+    batch = loader_of(plan, parts, CPU).load((0, rows)).batch
     with (
         FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()),
         mock.patch.object(torch.nn.Module, "to", move),
@@ -47,7 +48,7 @@ def loss_on_fake_cuda(options):
         features, sums = objective(batch)
         terms = [total / objective.counts(batch)[name] for name, total in sums.items()]
         if objective.has_joint_loss:
-            terms.append(objective.joint_loss(features, range(plan.split.global_size)))
+            terms.append(objective.joint_loss(features, rows))
         return torch.stack(terms).sum(), parts.summary
 
 
@@ -62,6 +63,15 @@ def test_every_recipe(runs, tmp_path, classes, job):
 def test_every_fast_path(runs, tmp_path, name):
     loss, summary = loss_on_fake_cuda(runs.options | {"model": model_named(name, tmp_path / "model")})
     assert [summary["image tower"], summary["text tower"]] == ["fast", "fast"]
+    assert loss.is_cuda
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write_model", [tiny_naflex, tiny_siglip2])
+def test_naflex(runs, tmp_path, write_model):
+    options = {"model": write_model(tmp_path), "use_naflex": True, "naflex_seq_lens": [15], "naflex_batch_divisor": 2}
+    loss, summary = loss_on_fake_cuda(runs.options | options)
+    assert summary["image tower"] == "fast"
     assert loss.is_cuda
 
 

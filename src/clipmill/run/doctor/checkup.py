@@ -19,7 +19,6 @@ from clipmill.config.train_config import TrainConfig
 from clipmill.distributed import World, choose_device, join_world
 from clipmill.distributed_env import rank_from_env
 from clipmill.errors import ClipmillError, InputError, first_line
-from clipmill.options.base import RawOptions
 from clipmill.options.yaml_files import shipped_config
 from clipmill.recipes.lookup import find_recipe
 from clipmill.run.doctor import machine
@@ -61,7 +60,7 @@ def with_stand_ins(config: TrainConfig) -> TrainConfig:
     config = with_scale(config)
     if config.train_data or config.phases or config.continue_from:
         return config
-    stand_ins: RawOptions = {"dataset_type": "synthetic"}
+    stand_ins = {"dataset_type": "synthetic"}
     if config.model_fields_set.isdisjoint(("model", "vision_model", "pretrained")):
         stand_ins |= {"model": f"local-dir:{shipped_config('demo')}"}
     return merge_layers(("", config.model_dump(include=config.model_fields_set - {"train_data"})), ("", stand_ins))

@@ -102,9 +102,13 @@ class Trial:
 
     def check_update(self, world: World) -> Finding:
         """Every rank calls this. Both paths run in float32, on the same few samples, without dropout."""
-        small: RawOptions = {"global_batch_size": _ROWS_OF_A_RANK * world.size, "batch_size": None, "accum_freq": 2}
+        small: dict[str, object] = {
+            "global_batch_size": _ROWS_OF_A_RANK * world.size,
+            "batch_size": None,
+            "accum_freq": 2,
+        }
         small |= {"kept_graphs": 1, "precision": "fp32", "lanes": None, "read_run": None, "naflex_loss_scale": "none"}
-        plain: RawOptions = dict.fromkeys(("fast_towers", "torchcompile", "fsdp", "grad_checkpointing"), False)
+        plain: dict[str, object] = dict.fromkeys(("fast_towers", "torchcompile", "fsdp", "grad_checkpointing"), False)
         with using_tf32(False):
             plain_loss, expected = _plain_gradients(*self._first_step(small | plain, world), world)
             parts, batches = self._first_step(small, world)
