@@ -10,9 +10,9 @@ import logging
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -70,20 +70,22 @@ def our_loop(world: World, update: Any, data: Iterator[StepData]) -> None:
 
 
 def overhead(world: World, loop: Callable[..., None], options: argparse.Namespace, has_damage: bool) -> float:
-    """The median over ranks of the mean time between two sleeps."""
+    """The median time between two sleeps, over steps and then over ranks."""
     damaged = [Damage("key", "shard", "reason")] if has_damage and world.rank == world.size - 1 else []
     update = Sleep(options.step_seconds)
     world.gather(None)
     loop(world, update, itertools.repeat(StepData([{}], damaged), options.steps + 3))
-    return statistics.median(world.gather(statistics.mean(update.gaps()[2:])))
+    return statistics.median(world.gather(statistics.median(update.gaps()[2:])))
 
 
-def latency(world: World, exchange: Callable[[], object], times: int) -> float:
+def tree_alone(world: World, times: int) -> tuple[float, float]:
+    """The seconds that one vote takes, and the CPU seconds of one of its messages, at both ends together."""
     world.gather(None)
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.process_time()
     for _ in range(times):
-        exchange()
-    return (time.perf_counter() - start) / times
+        world.merge_on_host([0] * HOOKS, max)
+    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    return seconds / times, sum(world.gather(cpu_seconds)) / times / (2 * (world.size - 1))
 
 
 def run_rank(rank: int, size: int, port: int, options: argparse.Namespace) -> None:
@@ -91,7 +93,7 @@ def run_rank(rank: int, size: int, port: int, options: argparse.Namespace) -> No
     with join_world("cpu") as world:
         cases = itertools.product((False, True), (blocking_loop, our_loop))
         seconds = [overhead(world, loop, options, has_damage) for has_damage, loop in cases]
-        seconds.append(latency(world, partial(world.merge_on_host, 1, sum), options.steps))
+        seconds += tree_alone(world, options.steps)
         if world.is_main:
             print(f"| {size} | " + " | ".join(f"{1000 * each:.2f}" for each in seconds) + " |", flush=True)
 
@@ -99,15 +101,13 @@ def run_rank(rank: int, size: int, port: int, options: argparse.Namespace) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.bench.control", description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 8, 32])
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--step-seconds", type=float, default=0.2)
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--step-seconds", type=float, default=0.5)
     options = parser.parse_args()
     torch.set_num_threads(1)
     log.setLevel(logging.ERROR)
-    print(
-        "Milliseconds a step\n| Ranks | Blocking | Ours | Blocking, damaged | Ours, damaged | The tree alone |",
-        flush=True,
-    )
+    print("Milliseconds a step")
+    print("| Ranks | Blocking | Ours | Blocking, damaged | Ours, damaged | One vote | CPU of a message |", flush=True)
     for size in options.ranks:
         port, fork = free_port(), multiprocessing.get_context("fork")
         ranks = [fork.Process(target=run_rank, args=(rank, size, port, options)) for rank in range(size)]
@@ -115,6 +115,8 @@ def main() -> None:
             process.start()
         for process in ranks:
             process.join()
+        if any(process.exitcode for process in ranks):
+            sys.exit(f"A rank of {size} failed.")
 
 
 if __name__ == "__main__":
