@@ -132,13 +132,13 @@ def test_a_run_that_loses_workers_ends_with_the_same_bits(runs, tmp_path, classe
     assert runs.series("run", "eval/zeroshot_top5") == runs.series("unbroken", "eval/zeroshot_top5")
 
 
-@pytest.mark.parametrize("place", ["training", "evaluation"])
-def test_repeated_losses_end_the_run_with_a_save(runs, cli, classes, monkeypatch, place):
+@pytest.mark.parametrize(("place", "order"), [("training", "lanes"), ("evaluation", "indexed")])
+def test_repeated_losses_end_the_run_with_a_save(runs, cli, classes, monkeypatch, place, order):
     load, read = StepLoader.load, encoder._Reader.load
     if place == "training":
         monkeypatch.setattr(StepLoader, "load", lambda self, job: at_once(KILL) if job[0] == 3 else load(self, job))
     else:
         monkeypatch.setattr(encoder._Reader, "load", lambda *given: at_once(KILL) if runs.series() else read(*given))
-    error = cli(*runs.words(workers=1, zeroshot_data=classes, eval_every_steps=3), fails=1)
+    error = cli(*runs.words(workers=1, data_order=order, zeroshot_data=classes, eval_every_steps=3), fails=1)
     assert "was killed by SIGKILL, and is the last of 3 lost in a row. Memory has probably run out" in error
     assert runs.saved_steps() == [3]

@@ -221,7 +221,7 @@ class Trainer(ExitStack):
             watch = Histograms(parts.state.weights.parameters(), self.log_metrics, every, world.is_main)
             update = replace(update, watch=watch)
         loader = StepLoader(
-            plan.data.source, plan.sampler(world), parts.method.transform, plan.ramp, not plan.data.streams, plan.naflex
+            plan.data.source, plan.sampler(world), parts.method.transform, plan.ramp, plan.data.is_exact, plan.naflex
         )
         rows, rows_at = plan.split.micro_rows(world.rank), partial(plan.micro_rows_at, rank=world.rank)
         try:
