@@ -13,7 +13,6 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from contextvars import copy_context
-from functools import partial
 from queue import SimpleQueue
 from typing import Generic, TypeVar, cast
 
@@ -37,8 +36,9 @@ def map_in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -
         yield from map(function, items)
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
+    call = cast(Callable[[T], R], _call)
     try:
-        yield from _results(partial(pool.submit, cast(Callable[[T], R], _call)), items, 3 * workers)
+        yield from _results(lambda item: pool.submit(call, item), items, 3 * workers)
     except BrokenProcessPool:
         raise ClipmillError(
             "A worker process died. If memory ran out, use fewer workers; then run the command again."

@@ -9,6 +9,7 @@ from torch._utils import ExceptionWrapper as ExceptionWrapper
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data import Dataset
 from torch.utils.data._utils import worker
 
 Context = Any  # what autograd gives a custom function
@@ -56,7 +57,7 @@ def allow_compiled_variants(count: int) -> None:
 
 def pose_as_loader_worker(number: int, count: int) -> None:
     """`default_collate` then stacks straight into shared memory, and `get_worker_info` answers a user's code."""
-    worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=number, dataset=None)
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=number, dataset=Dataset())
 
 
 def reduce_in_next_backward(ddp: DistributedDataParallel, outputs: Sequence[Tensor]) -> None:

@@ -83,13 +83,13 @@ def _between(tokenizer: Tokenizer, start: int | None, end: int) -> processors.Te
 def _with_cleaning(tokenizer: Tokenizer, clean: Callable[[str], str]) -> Tokenizer:
     """open_clip's, but for HTML entities and the repair of mis-decoded text, which no normalizer can do."""
     spaces = Replace("_", " ")
-    kinds = {
+    kinds: dict[str, list[Normalizer]] = {
         "whitespace": [],
         "whitespace_underscore": [spaces],
         "lower": _lowercase(),
         "canonicalize": [spaces, _replace(string.punctuation, ""), *_lowercase()],
     }
-    own = next((steps for name, steps in kinds.items() if get_clean_fn(name) is clean), [])
+    own: list[Normalizer] = next((steps for name, steps in kinds.items() if get_clean_fn(name) is clean), [])
     # Added tokens are found before any normalizer runs, whereas open_clip's cleaning removes some, such as "\n".
     settings = json.loads(tokenizer.to_str())
     settings["added_tokens"] = [
