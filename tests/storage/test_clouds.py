@@ -8,6 +8,7 @@ from google.auth.exceptions import RefreshError
 from google.cloud.storage import Client
 
 from clipmill.errors import ClipmillError, InputError
+from clipmill.liveness import Counter, counted_in
 from clipmill.parallel import map_in_order
 from clipmill.storage import files
 from clipmill.storage.service import ChangedError
@@ -58,6 +59,15 @@ def test_throttling_is_retried_and_an_outage_is_never_an_absence(gcs, monkeypatc
     gcs.interfere = lambda *_: 503
     with pytest.raises(ClipmillError, match="has failed for"):
         url.exists()
+
+
+def test_an_upload_shows_progress_before_it_ends(gcs):
+    """Or `--rank-timeout` would end the save of a large checkpoint."""
+    progress, seen = Counter(), []
+    gcs.interfere = lambda method, path, headers: seen.append(progress.value) if "/upload/" in path else None
+    with counted_in(progress), files.publish(Url(gcs.url) / "file") as file:
+        file.write(DATA * 13)
+    assert seen[-1] > seen[0]
 
 
 class Tokens(Credentials):

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from clipmill.errors import ClipmillError, InputError
+from clipmill.liveness import Counter, counted_in
 from clipmill.storage import files, lease, s3
 from clipmill.storage.lock import exclusive_use
 from clipmill.storage.service import ChangedError
@@ -40,6 +41,20 @@ def test_a_remote_file_seeks_and_reads_as_bytes_slice(bucket, reads):
         for start, size in reads:
             file.seek(start)
             assert file.read(size) == DATA[start : start + size]
+
+
+def test_the_retries_of_an_upload_count_as_its_callers_progress(bucket, proxy):
+    """Or `--rank-timeout` would end a save that is riding out an outage."""
+    progress, seen = Counter(), []
+
+    def refuse_twice(*_):
+        seen.append(progress.value)
+        return 503 if len(seen) < 3 else None
+
+    proxy.interfere = refuse_twice
+    with counted_in(progress):
+        files.publish_text(Url(bucket.url) / "file", "text")
+    assert seen[0] < seen[1] < seen[2]
 
 
 @BOTH_SERVERS

@@ -1,6 +1,7 @@
 """Azure Blob Storage, with the account in AZURE_STORAGE_CONNECTION_STRING."""
 
 import os
+from typing import BinaryIO
 
 from azure.core import MatchConditions
 from azure.core.exceptions import HttpResponseError
@@ -36,9 +37,8 @@ class Azure(Cloud):
         blob = self._client.get_blob_client(bucket, key)
         return blob.download_blob(start, end - start, **_only_at(status.version)).readall()
 
-    def _write(self, bucket: str, key: str, filename: str) -> None:
-        with open(filename, "rb") as file:
-            self._client.get_blob_client(bucket, key).upload_blob(file, overwrite=True)
+    def _write(self, bucket: str, key: str, file: BinaryIO, size: int) -> None:
+        self._client.get_blob_client(bucket, key).upload_blob(file, length=size, overwrite=True)
 
     def _write_if(self, bucket: str, key: str, data: bytes, version: str | None) -> bool:
         condition = {"overwrite": True, **_only_at(version)} if version else {"overwrite": False}

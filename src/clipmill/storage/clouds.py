@@ -1,5 +1,7 @@
 """What Google Cloud Storage and Azure Blob Storage have in common. Each is used through its vendor's client."""
 
+import io
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,6 +9,7 @@ from datetime import datetime
 from typing import BinaryIO, TypeVar, cast
 
 from clipmill.errors import ClipmillError, first_line
+from clipmill.liveness import note_progress
 from clipmill.storage.service import (
     TRANSIENT_STATUSES,
     Entry,
@@ -50,7 +53,12 @@ class Cloud(Service):
         with tempfile.NamedTemporaryFile(prefix="clipmill-") as file:
             yield cast(BinaryIO, file)
             file.flush()
-            self._call(url, lambda: self._write(*split_address(url), file.name))
+
+            def attempt() -> None:
+                with _ProgressReader(io.FileIO(file.name)) as contents:
+                    self._write(*split_address(url), contents, os.path.getsize(file.name))
+
+            self._call(url, attempt)
 
     def write_if(self, url: str, data: bytes, version: str | None) -> bool:
         return self._call(url, lambda: self._write_if(*split_address(url), data, version))
@@ -94,7 +102,7 @@ class Cloud(Service):
     def _read(self, bucket: str, key: str, status: Status, start: int, end: int) -> bytes:
         raise NotImplementedError
 
-    def _write(self, bucket: str, key: str, filename: str) -> None:
+    def _write(self, bucket: str, key: str, file: BinaryIO, size: int) -> None:
         raise NotImplementedError
 
     def _write_if(self, bucket: str, key: str, data: bytes, version: str | None) -> bool:
@@ -102,6 +110,14 @@ class Cloud(Service):
 
     def _delete(self, bucket: str, key: str) -> None:
         raise NotImplementedError
+
+
+class _ProgressReader(io.BufferedReader):
+    """A vendor's client uploads a file in one call, which would look like a hang if the file is large."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        note_progress()
+        return super().read(size)
 
 
 def status_from(size: int, modified: datetime, version: object) -> Status:

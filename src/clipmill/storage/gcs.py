@@ -1,6 +1,7 @@
 """Google Cloud Storage, with Google's application default credentials, or none if there are none."""
 
 import os
+from typing import BinaryIO
 
 import google.auth
 from google.api_core.exceptions import PreconditionFailed
@@ -43,9 +44,9 @@ class Google(Cloud):
             start=start, end=end - 1, raw_download=True, checksum=None, if_generation_match=generation, retry=None
         )
 
-    def _write(self, bucket: str, key: str, filename: str) -> None:
+    def _write(self, bucket: str, key: str, file: BinaryIO, size: int) -> None:
         # Here the library's retries are worth having: they go on from the last chunk.
-        self._client.bucket(bucket).blob(key).upload_from_filename(filename)
+        self._client.bucket(bucket).blob(key).upload_from_file(file, size=size)
 
     def _write_if(self, bucket: str, key: str, data: bytes, version: str | None) -> bool:
         blob = self._client.bucket(bucket).blob(key)

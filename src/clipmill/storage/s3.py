@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextvars import copy_context
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import cache, partial
@@ -204,6 +205,7 @@ class _RetryClient:
         self.meta = service.client.meta
         self._service = service
         self._mark = secrets.token_hex(8)
+        self._context = copy_context()  # so that the manager's threads show progress for the caller
 
     def __getattr__(self, operation: str) -> Callable[..., _Answer]:
         return partial(self._call, operation)
@@ -221,7 +223,8 @@ class _RetryClient:
             return stored
 
     def _call(self, operation: str, **arguments: object) -> _Answer:
-        return self._service.call(operation, f"s3://{arguments['Bucket']}/{arguments['Key']}", **arguments)
+        url = f"s3://{arguments['Bucket']}/{arguments['Key']}"
+        return self._context.copy().run(self._service.call, operation, url, **arguments)
 
 
 class _QueueWriter(io.RawIOBase):
