@@ -1,5 +1,6 @@
 """Loader workers that are killed or stuck, as by the out-of-memory killer or a hung disk."""
 
+import errno
 import os
 import signal
 import struct
@@ -12,10 +13,12 @@ import pytest
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
+from clipmill.data import worker_pool, workers
 from clipmill.data.loader import StepLoader
 from clipmill.data.workers import Loaded, load_in_order
 from clipmill.errors import ClipmillError
 from clipmill.evaluation import encoder
+from clipmill.liveness import note_progress
 from clipmill.storage.feature_cache import FeatureCache
 from clipmill.storage.node_cache import NodeCache
 from tests.support.processes import children_of
@@ -86,6 +89,39 @@ def test_a_lost_workers_batches_are_made_again(tmp_path, logged, strike, number)
     assert set(children_of(os.getpid())) <= before
 
 
+def test_a_worker_that_waits_for_anothers_download_is_not_lost(tmp_path, logged, monkeypatch):
+    """The download first retries for a while, and then takes longer than retries may."""
+    monkeypatch.setenv("CLIPMILL_RETRY_SECONDS", "1.2")
+    cache = NodeCache(str(tmp_path), 1)
+
+    def chunks():
+        for turn in range(40):
+            note_progress()
+            time.sleep(0.05)
+            if turn >= 14:
+                yield bytes(10_000)
+
+    def load(_):
+        cache.fetch("shard", 260_000, chunks).close()
+        return Loaded({}, [])
+
+    with load_in_order(load, range(2), 2, CPU, timeout=2) as loaded:
+        assert len(list(loaded)) == 2
+    assert logged == []
+
+
+def test_a_wait_for_a_download_that_stands_still_counts_as_a_hang(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLIPMILL_RETRY_SECONDS", "0.1")
+    cache = NodeCache(str(tmp_path), 1)
+
+    def stand_still():
+        with load_in_order(lambda _: cache.fetch("shard", 4, list), [0], 1, CPU, timeout=0.4) as loaded:
+            yield next(loaded)
+
+    with pytest.raises(ClipmillError, match="made no progress"):
+        cache.fetch("shard", 4, stand_still)
+
+
 def test_workers_stack_straight_into_shared_memory():
     def load(job):
         return Loaded(batch := batch_of(job), [], [{"id": get_worker_info().id, "shared": batch["shared"].is_shared()}])
@@ -141,4 +177,40 @@ def test_repeated_losses_end_the_run_with_a_save(runs, cli, classes, monkeypatch
         monkeypatch.setattr(encoder._Reader, "load", lambda *given: at_once(KILL) if runs.series() else read(*given))
     error = cli(*runs.words(workers=1, data_order=order, zeroshot_data=classes, eval_every_steps=3), fails=1)
     assert "was killed by SIGKILL, and is the last of 3 lost in a row. Memory has probably run out" in error
+    assert runs.saved_steps() == [3]
+
+
+def test_a_worker_that_cannot_be_replaced_ends_the_run_with_a_save(runs, cli, tmp_path, monkeypatch):
+    load, fork = StepLoader.load, os.fork
+
+    def load_or_die(self, job):
+        if job[0] == 3:
+            (tmp_path / "struck").touch()
+            at_once(KILL)
+        return load(self, job)
+
+    def fork_while_there_is_memory():
+        if (tmp_path / "struck").exists():
+            raise OSError(errno.ENOMEM, "Cannot allocate memory")
+        return fork()
+
+    monkeypatch.setattr(StepLoader, "load", load_or_die)
+    monkeypatch.setattr(os, "fork", fork_while_there_is_memory)
+    assert "no new one can start (Cannot allocate memory)" in cli(*runs.words(workers=1), fails=1)
+    assert runs.saved_steps() == [3]
+
+
+def test_a_batch_that_the_trainer_cannot_take_ends_the_run_with_a_save(runs, cli, monkeypatch):
+    arrivals = iter(range(100))
+
+    def pinned(_, loaded):
+        if next(arrivals) == 3:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return loaded
+
+    monkeypatch.setattr(workers, "_pinned", pinned)
+    monkeypatch.setattr(worker_pool, "_SECONDS_TO_EXIT", 0.2)
+    error = cli(*runs.words(workers=1), fails=1)
+    assert "Too many open files" in error
+    assert "ulimit -n" in error
     assert runs.saved_steps() == [3]

@@ -26,7 +26,7 @@ import torch
 import torch.multiprocessing  # which makes pickling put tensors in shared memory
 
 from clipmill.distributed_env import rank_from_env
-from clipmill.errors import ClipmillError
+from clipmill.errors import ClipmillError, first_line
 from clipmill.interruption import raise_if_interrupted
 from clipmill.liveness import Counter, count_all_threads_in, note_progress
 from clipmill.parallel import become_loader, exit_with_parent
@@ -48,6 +48,7 @@ _CAUSES = {
 }
 _CRASH = "A library probably crashes on one of these samples. With --workers 0, PYTHONFAULTHANDLER=1 shows where"
 _HANG = "A disk or the code that reads a sample probably hangs. If a batch can take so long, raise --rank-timeout"
+_LIMITS = "Check the free memory and the limit on open files (ulimit -n), or lower --workers"
 
 
 class _Cut(NamedTuple):
@@ -187,9 +188,12 @@ class WorkerPool(Generic[Job, Result]):
             raise ClipmillError(f"{what}, and its place in shards that are read in sequence is lost. {advice}.")
         if slot.losses >= _MOST_LOSSES:
             raise ClipmillError(f"{what}, and is the last of {slot.losses} lost in a row. {advice}.")
+        try:
+            slot.worker = _Worker(self, slot.number)
+        except OSError as error:
+            raise ClipmillError(f"{what}, and no new one can start ({error.strerror}). {_LIMITS}.") from None
         _warn(f"{what}. A new one makes its batches again.")
         note_progress()
-        slot.worker = _Worker(self, slot.number)
         for job in slot.unanswered:
             slot.worker.jobs.put((job,))
 
@@ -197,8 +201,9 @@ class WorkerPool(Generic[Job, Result]):
         if cut.error is None:
             return f"made no progress for {self.patience:g} s", _HANG
         worker.process.join(_SECONDS_TO_EXIT)  # its pipes close a moment before it is gone
-        if (code := worker.process.exitcode) is None:
-            raise cut.error  # the fault is in this process
+        if (code := worker.process.exitcode) is None:  # the fault is in this process
+            cause = f"{type(cut.error).__name__}: {first_line(cut.error)}"
+            raise ClipmillError(f"Cannot take a batch from a loader worker ({cause}). {_LIMITS}.") from cut.error
         if code >= 0:
             return f"exited with code {code}", _CRASH
         name = signal.Signals(-code).name

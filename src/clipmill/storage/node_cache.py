@@ -23,6 +23,7 @@ import xxhash
 
 from clipmill.errors import InputError
 from clipmill.liveness import note_progress
+from clipmill.storage.service import retry_seconds
 
 DEFAULT_GB = 50
 _FOLDER_NAME = "clipmill-shards-1"
@@ -92,7 +93,8 @@ class NodeCache:
     def fetch(self, name: str, size: int, chunks: Chunks) -> BinaryIO:
         """The file, which only one process of the node writes. It may turn out larger or smaller than `size`."""
         for _ in range(_ATTEMPTS_WHILE_CROWDED):
-            with contextlib.suppress(_CrowdedError), self._locks().held(_byte_of(name)):
+            follow = _follower_of(f"{self.folder}/{name}{_PART}")
+            with contextlib.suppress(_CrowdedError), self._locks().held(_byte_of(name), while_waiting=follow):
                 return self.open(name) or self._write(name, size, chunks)
             time.sleep(random.SystemRandom().uniform(0.01, 0.5))
         raise NoRoomError("other downloads fill it")
@@ -202,6 +204,21 @@ def cancel_background() -> None:
         _process.tasks.clear()
 
 
+def _follower_of(part: str) -> Callable[[], None]:
+    """Waiting for another's download is progress, until the file has stood still for longer than retries last."""
+    written, changed_at = 0, time.monotonic()
+
+    def follow() -> None:
+        nonlocal written, changed_at
+        with contextlib.suppress(OSError):
+            if (now := os.stat(part).st_mtime_ns) != written:
+                written, changed_at = now, time.monotonic()
+        if time.monotonic() - changed_at < retry_seconds():
+            note_progress()
+
+    return follow
+
+
 def _work() -> None:
     while True:
         with _process.guard:
@@ -222,13 +239,14 @@ class _Locks:
         self._held: set[int] = set()
 
     @contextlib.contextmanager
-    def held(self, byte: int, *, wait: bool = True) -> Iterator[bool]:
+    def held(self, byte: int, *, wait: bool = True, while_waiting: Callable[[], None] = lambda: None) -> Iterator[bool]:
         # Polling, since the kernel would take the waits of different threads for a deadlock.
         pause = 0.001
         while not self._acquire(byte):
             if not wait:
                 yield False
                 return
+            while_waiting()
             time.sleep(pause)
             pause = min(2 * pause, 0.02)
         try:

@@ -172,7 +172,7 @@ def _differs(status: Status, like: Status) -> bool:
     return is_other or status.size != like.size
 
 
-def _retry_seconds() -> float:
+def retry_seconds() -> float:
     given = os.environ.get("CLIPMILL_RETRY_SECONDS") or "600"
     try:
         return float(given)
@@ -196,7 +196,7 @@ class _Backoff:
         failing_for = time.monotonic() - self._failing_since
         # A service that has never answered is more likely mistyped than down.
         never_seen = isinstance(error, UnreachableError) and not self._service.has_answered
-        if failing_for >= min(_retry_seconds(), _SECONDS_FOR_A_FIRST_ANSWER if never_seen else float("inf")):
+        if failing_for >= min(retry_seconds(), _SECONDS_FOR_A_FIRST_ANSWER if never_seen else float("inf")):
             cure = (
                 "Check the address and the network" if never_seen else "Run the same command again when it is available"
             )
