@@ -19,7 +19,7 @@ from PIL import Image
 import clipmill
 from clipmill.errors import InputError
 from clipmill.export import onnx_format
-from clipmill.export.onnx.onnx_encoder import input_ids, pixel_values
+from clipmill.export.onnx.onnx_encoder import Encoder, input_ids, pixel_values
 from clipmill.export.onnx.preprocessing import settings_of
 from clipmill.export.onnx.tokenizer import standalone_tokenizer
 from clipmill.models.factory import build_model
@@ -66,6 +66,12 @@ def test_a_run_leaves_an_export_that_serves_without_torch(runs, tmp_path):
     model = tiny_model(tmp_path / "model", TINY_VIT | {"layers": 1}, TINY_TEXT | {"layers": 1})
     run = runs.train(model=model, max_steps=1, export="onnx").folder
     assert_serves(run / "export", clipmill.load(run), tmp_path)
+    encoder, images = Encoder(run / "export"), [tmp_path / f"{number}.png" for number in range(5)]
+    for encode, inputs in ((encoder.encode_images, list(map(str, images))), (encoder.encode_texts, TEXTS)):
+        whole = encode(inputs)
+        np.testing.assert_allclose(encode(iter(inputs), batch_size=2), whole, atol=1e-5, strict=True)
+        np.testing.assert_allclose(encode(inputs[0]), whole[0], atol=1e-5, strict=True)
+        assert encode([]).shape == (0, 16)
     assert b"site-packages" not in (run / "export" / "image.onnx").read_bytes()
     assert (run / "export" / "image.onnx").stat().st_size < 49408 * 8 * 4  # without the text tower's table
     with pytest.raises(InputError, match="is an ONNX export"):

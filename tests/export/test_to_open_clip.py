@@ -55,3 +55,15 @@ def test_what_open_clip_cannot_express_is_refused_by_name(runs, cli, tmp_path):
     error = cli("export", cropping, "--format", "open_clip", "-o", tmp_path / "out", fails=2)
     assert "resizes to another size than it crops" in error
     assert "vision-text-dual-encoder" in cli(*runs.words(export="open_clip", **tiny_encoders(tmp_path)), fails=2)
+
+
+@pytest.mark.parametrize("library", ["open_clip", "transformers"])
+def test_an_export_does_not_inherit_the_tokenizer_that_its_folder_held(cli, tmp_path, library):
+    source, folder = tiny_transformers_model(tmp_path / "source", "siglip"), tmp_path / "out"
+    folder.mkdir()
+    (folder / "special_tokens_map.json").write_text('{"pad_token": "dog"}')
+    (folder / "notes.txt").write_text("mine")
+    cli("export", source, "--format", library, "-o", folder, "--overwrite")
+    ours, theirs = (transformers.AutoTokenizer.from_pretrained(each) for each in (folder, tmp_path / "source"))
+    assert ours(TEXTS, padding="max_length") == theirs(TEXTS, padding="max_length")
+    assert (folder / "notes.txt").read_text() == "mine"

@@ -29,6 +29,11 @@ from clipmill.towers.tower import evaluation_mode
 TOLERANCE = 1e-4
 _TEXTS = ["a", "A photo of 2 dogs, on the beach!", "naïve café 한국어", "very " * 600]
 RECIPE_WEIGHTS = "recipe/parameters.safetensors"
+# transformers reads whichever of these it finds, even if they are another model's.
+_PREPROCESSING_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+    *("processor_config.json", "preprocessor_config.json"),
+)
 
 
 def export_formats() -> dict[str, ExportFormat]:
@@ -95,7 +100,7 @@ def _deliver(written: Path, folder: Place) -> None:
     """The markers go first and come last, so that no library takes a half-replaced folder for a model."""
     folder.mkdir(parents=True, exist_ok=True)
     markers = [each.marker for each in export_formats().values()]
-    for name in (*markers, RECIPE_WEIGHTS):  # an earlier export's would bring its weights back
+    for name in (*markers, RECIPE_WEIGHTS, *_PREPROCESSING_FILES):  # an earlier export's would mix with this one
         (folder / name).unlink(missing_ok=True)
     for file in sorted((path for path in written.rglob("*") if path.is_file()), key=lambda path: path.name in markers):
         target = folder / file.relative_to(written).as_posix()

@@ -4,7 +4,7 @@ import html
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal, TypedDict
 
@@ -16,6 +16,8 @@ from tokenizers import Tokenizer
 
 from clipmill.images.aspect import within_aspect
 from clipmill.images.visible import visible_rgb
+
+ImageInput = str | os.PathLike[str] | Image.Image
 
 
 class ImageSettings(TypedDict):
@@ -32,7 +34,10 @@ class ImageSettings(TypedDict):
 
 
 class Encoder:
-    """Both methods return unit vectors, a row for each input. `providers` are onnxruntime's."""
+    """Both methods return unit vectors: a row for each input, or one vector for a single image or text.
+
+    `providers` are onnxruntime's.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], providers: Sequence[str] = ("CPUExecutionProvider",)) -> None:
         folder = Path(folder)
@@ -41,14 +46,34 @@ class Encoder:
         self.image_tower = onnxruntime.InferenceSession(str(folder / "image.onnx"), providers=list(providers))
         self.text_tower = onnxruntime.InferenceSession(str(folder / "text.onnx"), providers=list(providers))
 
-    def encode_images(self, images: Sequence[str | os.PathLike[str] | Image.Image]) -> NDArray[np.float32]:
-        opened = (image if isinstance(image, Image.Image) else Image.open(image) for image in images)
-        pixels = np.stack([pixel_values(image, self.settings["image"]) for image in opened])
-        return self.image_tower.run(None, {"pixel_values": pixels})[0]
+    def encode_images(self, images: ImageInput | Iterable[ImageInput], batch_size: int = 64) -> NDArray[np.float32]:
+        if isinstance(images, (str, os.PathLike, Image.Image)):
+            return self.encode_images([images])[0]
+        if not (images := list(images)):
+            return self.encode_images([Image.new("RGB", (1, 1))])[:0]
+        parts = []
+        for first in range(0, len(images), batch_size):
+            pixels = np.stack([self._pixels(image) for image in images[first : first + batch_size]])
+            parts.append(self.image_tower.run(None, {"pixel_values": pixels})[0])
+        return np.concatenate(parts)
 
-    def encode_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        tokens = input_ids(texts, self.tokenizer, self.settings["text"]["unescape_html"])
-        return self.text_tower.run(None, {"input_ids": tokens})[0]
+    def encode_texts(self, texts: str | Iterable[str], batch_size: int = 64) -> NDArray[np.float32]:
+        if isinstance(texts, str):
+            return self.encode_texts([texts])[0]
+        if not (texts := list(texts)):
+            return self.encode_texts(["a"])[:0]
+        parts = []
+        for first in range(0, len(texts), batch_size):
+            some = texts[first : first + batch_size]
+            tokens = input_ids(some, self.tokenizer, self.settings["text"]["unescape_html"])
+            parts.append(self.text_tower.run(None, {"input_ids": tokens})[0])
+        return np.concatenate(parts)
+
+    def _pixels(self, image: ImageInput) -> NDArray[np.float32]:
+        if isinstance(image, Image.Image):
+            return pixel_values(image, self.settings["image"])
+        with Image.open(image) as opened:
+            return pixel_values(opened, self.settings["image"])
 
 
 def input_ids(texts: Sequence[str], tokenizer: Tokenizer, unescape_html: bool) -> NDArray[np.int64]:
