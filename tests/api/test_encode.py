@@ -1,9 +1,12 @@
 """`encode_images` and `encode_texts` of a loaded model."""
 
+import warnings
+
 import pandas as pd
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 import clipmill
 from clipmill import InputError
@@ -50,6 +53,23 @@ def test_wrong_input_is_named(model, tmp_path):
         loaded.encode_texts(["a dog", float("nan")])
     with pytest.raises(InputError, match="Give one column"):
         loaded.encode_texts(pd.DataFrame({"caption": TEXTS}))
+    with pytest.raises(InputError, match="Give one column"):
+        loaded.encode_texts({"caption": TEXTS})  # as a slice of a Hugging Face Dataset is
+    with pytest.raises(InputError, match="was given nan"):
+        loaded.encode_texts(float("nan"))
+    with pytest.raises(InputError, match="not a NoneType"):
+        loaded.encode_images(None)
+
+
+def test_decoding_in_threads_keeps_the_callers_warnings_and_pixel_limit(model, monkeypatch):
+    monkeypatch.setattr("clipmill.run.loaded_model.usable_cores", lambda: 8)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1234)
+    loaded = clipmill.load(model)
+    loaded.encode_images(IMAGES[0])
+    filters = list(warnings.filters)
+    loaded.encode_images([encode(picture(0, (300, 300)))] * 40, batch_size=8)
+    assert Image.MAX_IMAGE_PIXELS == 1234
+    assert warnings.filters == filters
 
 
 def test_changed_weights_are_not_swapped_for_the_stored_ones(classes, tmp_path):

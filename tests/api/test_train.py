@@ -1,11 +1,14 @@
 """`clipmill.train`: its options, data in memory, the callback and the result."""
 
+import json
 import os
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torchvision
 import yaml
 from PIL import Image
 
@@ -75,9 +78,23 @@ def test_rows_may_share_an_image_that_pillow_has_not_decoded(tmp_path):
     assert {Image.open(name).tobytes() for name in table["image"]} == {picture(0, (600, 600)).tobytes()}
 
 
+def test_a_part_of_an_image_folder_keeps_its_class_names(classes):
+    whole = torchvision.datasets.ImageFolder(classes)
+    part = torch.utils.data.Subset(torch.utils.data.Subset(whole, range(23)), [22, 0])
+    labels = [json.loads(line)["label"] for line in save_snapshot(part).read_text().splitlines()]
+    assert labels == [whole.classes[number].replace("_", " ") for number in (-1, 0)]
+
+
+def test_a_missing_image_is_said_to_be_missing_from_the_working_directory(runs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=rf"no file dog\.png under {tmp_path};"):
+        runs.train(train_data=[("dog.png", "a dog")])
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
+        ({"image": ["a.png"], "caption": ["a"]}, "dict of columns"),
         (iter([]), "cannot be read by index"),
         (pd.DataFrame({"image": []}), "no samples"),
         ([(torch.zeros(3, 8, 8), "a")], "before any transform"),
@@ -107,6 +124,11 @@ def test_a_run_that_its_callback_stopped_resumes_exactly_and_returns_its_metrics
     assert runs.latest()["step"] == 2
     runs.train()
     runs.assert_same_bits("whole", "run")
+
+
+def test_only_a_boolean_from_the_callback_stops_the_run(runs):
+    answers = [12, ["a line of a plot"], np.zeros(2), np.float32(1) > 0]
+    assert runs.train(callback=lambda event: answers[event.step - 1]).step == 4
 
 
 def test_a_callback_that_fails_loses_no_work(runs):

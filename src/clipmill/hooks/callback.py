@@ -63,11 +63,16 @@ class CallbackHook(Hook):
         if self._callback is None or self._failure:
             return
         try:
-            self._is_asked_to_stop |= bool(self._callback(event))
+            self._is_asked_to_stop |= _is_true(self._callback(event))
         except Exception as error:
             kind = type(error).__name__
             self._failure = ClipmillError(f"The callback failed at step {event.step} with {kind}: {first_line(error)}")
             self._failure.__cause__ = error
+
+
+def _is_true(answer: object) -> bool:
+    """Also NumPy's and torch's. A lambda returns what it last did, such as `file.write(...)`, and means no stop."""
+    return (answer.tolist() if hasattr(answer, "tolist") else answer) is True
 
 
 @dataclass(frozen=True)

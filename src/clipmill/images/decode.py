@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -100,15 +101,47 @@ def _has_metadata(jpeg: bytes) -> bool:
 
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
-    """With our limits in place of Pillow's, and without its warnings about metadata."""
     formats = _formats_for(data)
+    with _SETTINGS, Image.open(io.BytesIO(data), formats=formats) as image:
+        yield image
+
+
+@contextlib.contextmanager
+def _our_settings() -> Iterator[None]:
+    """Our limits in place of Pillow's, and none of its warnings about metadata."""
     limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
     Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = None, _MAX_PNG_METADATA
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data), formats=formats) as image:
-            yield image
+        with warnings.catch_warnings(action="ignore"):
+            yield
     finally:
         Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = limits
+
+
+class _SharedSettings:
+    """They belong to the whole process, so the first thread to come sets them and the last to leave restores them."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._changes = threading.Lock(), 0, contextlib.ExitStack()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._changes.enter_context(_our_settings())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._changes.close()
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
+
+
+_SETTINGS = _SharedSettings()
 
 
 def _formats_for(data: bytes) -> tuple[str, ...]:

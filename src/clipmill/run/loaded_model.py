@@ -1,11 +1,11 @@
 """`clipmill.load`, and the model that it returns."""
 
 import os
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from PIL import Image
@@ -57,8 +57,8 @@ class LoadedModel(_Parts):
             images: A path, encoded bytes or a Pillow image, or any number of them.
             batch_size: The number of images in one forward pass.
         """
-        if isinstance(images, _ONE_IMAGE):
-            return self.encode_images([images])[0]
+        if isinstance(images, _ONE_IMAGE) or not _is_iterable(images):
+            return self.encode_images([cast(ImageInput, images)])[0]
         source = self._loaded()
         towers, pixels = source.towers(), source.built.pixels
 
@@ -74,8 +74,8 @@ class LoadedModel(_Parts):
             texts: A string, or any number of them. Each is cut off at the model's context length.
             batch_size: The number of texts in one forward pass.
         """
-        if isinstance(texts, str):
-            return self.encode_texts([texts])[0]
+        if isinstance(texts, str) or not _is_iterable(texts):
+            return self.encode_texts([cast(str, texts)])[0]
         source = self._loaded()
         towers = source.towers()
 
@@ -127,7 +127,7 @@ class _Source:
     def encode(self, side: Side, inputs: Iterable[T], collate: Callable[[list[T]], Batch], batch_size: int) -> Tensor:
         if batch_size < 1:
             raise InputError(f"batch_size is {batch_size}. Give at least 1.")
-        if hasattr(inputs, "columns"):  # going through a table would give the names of its columns
+        if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):  # iterating would give the columns' names
             raise InputError(f"Give one column of this {type(inputs).__name__}, not all of it.")
         model, remaining = self.built.model, iter(inputs)
         parts, total = [torch.empty(0, model.embed_dim)], len(inputs) if isinstance(inputs, Sized) else None
@@ -172,6 +172,11 @@ def _open(choice: ModelChoice) -> OpenedModel:
     if choice.alpha is not None:
         opened.blend(choice.alpha)
     return opened
+
+
+def _is_iterable(inputs: object) -> bool:
+    """A torch Dataset has only `__getitem__`."""
+    return isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
 
 
 def _opened(image: object) -> Image.Image:

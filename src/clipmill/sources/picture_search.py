@@ -13,6 +13,7 @@ from clipmill.sources.cells import Cells, pictures_in, value_at
 from clipmill.sources.columns import plain
 from clipmill.sources.file_list import is_image_name
 from clipmill.sources.locator import Locator
+from clipmill.sources.snapshots import digests_in
 from clipmill.storage.urls import Place, is_url
 
 _ROWS_TO_TRY = 12
@@ -141,6 +142,8 @@ def _words(name: str) -> list[str]:
 
 def _usual_roots(table: Place) -> list[str]:
     """Beside the table; the working directory, as in open_clip; and where COCO keeps the images of a split."""
+    if digests_in(table.name):  # rows from Python, whose paths have nothing to do with the cache
+        return [os.getcwd()]
     folder = table.parent
     split = re.sub(r"^captions_", "", table.stem)
     others = [folder / "images", *([folder / split, folder.parent / split] if split != table.stem else [])]

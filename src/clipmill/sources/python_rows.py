@@ -145,5 +145,7 @@ def _item(data: LibraryData, number: int) -> Row:
     image, text = item
     if not isinstance(text := text.tolist() if hasattr(text, "tolist") else text, int):
         return {"image": image, "caption": text}
+    while not hasattr(data, "classes") and hasattr(data, "indices") and hasattr(data, "dataset"):  # torch's Subset
+        data = data.dataset
     names: Sequence[object] = getattr(data, "classes", ())  # as torchvision has them
     return {"image": image, "label": str(names[text]).replace("_", " ") if text in range(len(names)) else text}

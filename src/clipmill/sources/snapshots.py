@@ -39,6 +39,8 @@ def with_snapshots(data: object) -> object:
     if isinstance(data, Mapping):
         if "data" not in data and any(hasattr(each, "features") for each in data.values()):
             raise InputError(f"This data has the splits {', '.join(data)}. Give one of them, as in data['train'].")
+        if data and not data.keys() & set(SOURCE_KEYS) and all(isinstance(each, list) for each in data.values()):
+            raise InputError("This data is a dict of columns. Give pandas.DataFrame(data), or a list of its rows.")
         return {**data, "data": with_snapshots(data["data"])} if "data" in data else data
     if isinstance(data, list | tuple) and _lists_sources(data):
         return list(map(with_snapshots, data))
