@@ -136,7 +136,7 @@ def python_page() -> Iterator[str]:
         tree = ast.parse(source_of(module))
         yield f"## `{module}`"
         yield (ast.get_docstring(tree) or "").split("\n\n")[0]
-        for name in sorted(public_names(tree), key=str.lower):
+        for name in sorted(public_names(tree), key=lambda name: (name.lower(), name)):
             yield f"### `{module}.{name}`"
             yield f"```python\n{definition(module, name)}\n```"
 
