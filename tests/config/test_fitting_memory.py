@@ -4,7 +4,7 @@ import torch
 from clipmill.distributed import World
 from clipmill.models.factory import build_model
 from clipmill.models.footprint import measure_footprint
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from tests.support.gradients import assembled
 from tests.support.jobs import JOBS
 from tests.support.samples import TINY_RESNET, TINY_VIT, tiny_model

@@ -20,7 +20,7 @@ from clipmill.config.layers import merge_layers
 from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
 from clipmill.models.factory import build_model
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from clipmill.options.open_clip_compat import refuse_if_missing
 from tests.support.regions import TINY_EVA, coco_scenes
 from tests.support.samples import tiny_model

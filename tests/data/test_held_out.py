@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import resolve
-from clipmill.options.common import ReadOptions
+from clipmill.options.data import ReadOptions
 from clipmill.run.plan import plan_alone
 from clipmill.seeds import derive_seed
 from clipmill.sources import spot_check

@@ -6,7 +6,7 @@ import torch
 
 from clipmill.data.augment import Augment
 from clipmill.data.ramp import Ramp
-from clipmill.options.common import Augmentation
+from clipmill.options.data import Augmentation
 from tests.support.samples import picture
 
 PREPROCESS = {"size": (16, 16), "mean": (0.5,) * 3, "std": (0.5,) * 3, "interpolation": "bicubic"}

@@ -16,7 +16,8 @@ from clipmill.engine.optimizers import decay_groups
 from clipmill.engine.update import Update
 from clipmill.errors import InputError
 from clipmill.models.factory import build_model
-from clipmill.options.common import ExecutionOptions, ModelOptions
+from clipmill.options.execution import ExecutionOptions
+from clipmill.options.model import ModelOptions
 from clipmill.towers.dual_encoder import Towers
 from tests.support.gradients import assembled, first_batches
 from tests.support.samples import TINY_CONVNEXT, TINY_RESNET, TINY_TEXT, TINY_VIT, tiny_model

@@ -10,7 +10,7 @@ from clipmill.distributed import World
 from clipmill.engine.library_optimizers import check_optimizer
 from clipmill.engine.optimizers import create_optimizer, decay_groups, step_unless, with_fallback
 from clipmill.errors import InputError
-from clipmill.options.common import OptimizerOptions
+from clipmill.options.optimization import OptimizerOptions
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from clipmill.distributed import World, join_world
 from clipmill.engine import muon
 from clipmill.engine.muon import MuonWithAdamW, orthogonalised
 from clipmill.engine.optimizers import create_optimizer, step_unless
-from clipmill.options.common import OptimizerOptions
+from clipmill.options.optimization import OptimizerOptions
 from tests.support.processes import on_ranks
 
 

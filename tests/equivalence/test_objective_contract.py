@@ -10,7 +10,7 @@ from clipmill.engine.batch_split import BatchSplit
 from clipmill.engine.ddp import wrap_in_ddp
 from clipmill.engine.fsdp import shard
 from clipmill.engine.grad_cache import GradCache
-from clipmill.options.common import ExecutionOptions
+from clipmill.options.execution import ExecutionOptions
 from tests.support.gradients import whole
 from tests.support.processes import on_ranks
 

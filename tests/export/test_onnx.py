@@ -23,7 +23,7 @@ from clipmill.export.onnx.onnx_encoder import Encoder, input_ids, pixel_values
 from clipmill.export.onnx.preprocessing import settings_of
 from clipmill.export.onnx.tokenizer import standalone_tokenizer
 from clipmill.models.factory import build_model
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from clipmill.towers.transformers_towers import TransformersTokenizer
 from tests.support.published import embed, tiny_encoders, tiny_transformers_model
 from tests.support.samples import TINY_TEXT, TINY_VIT, WORDS, caption, picture, tiny_model

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from clipmill.export.base_model import base_models
 from clipmill.export.card import Provenance, model_card
 from clipmill.export.open_clip_format import OPEN_CLIP_FORMAT
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 
 
 def assert_holds(export, checkpoint, key="state_dict"):

@@ -15,7 +15,7 @@ from clipmill.data.augment import Augment, resized_crop
 from clipmill.errors import DamagedSampleError
 from clipmill.images.crop import crop_box
 from clipmill.images.decode import decode_image
-from clipmill.options.common import Augmentation
+from clipmill.options.data import Augmentation
 from tests.support.samples import encode, picture
 
 PHOTO = picture(0, (60, 40))

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 import clipmill
 from clipmill.errors import InputError
 from clipmill.models.factory import build_model
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from tests.support.samples import TINY_CONVNEXT, TINY_RESNET, TINY_TEXT, TINY_VIT, picture, tiny_model, word_tokenizer
 
 

@@ -11,7 +11,7 @@ import clipmill
 from clipmill.errors import InputError
 from clipmill.models.factory import build_model
 from clipmill.models.resize import Change, resize_moments
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from tests.support.published import embed, embed_with_transformers, tiny_transformers_model
 from tests.support.regions import TINY_EVA, weighted_model
 from tests.support.samples import TINY_RESNET, TINY_TEXT, TINY_VIT, picture, tiny_coca, tiny_model

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clipmill.models.factory import build_model
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from clipmill.towers import fast_open_clip
 from clipmill.towers.adapters import StockTower
 from clipmill.towers.dual_encoder import Towers

@@ -11,7 +11,7 @@ from clipmill.data.loader import read_rows
 from clipmill.distributed import World
 from clipmill.errors import InputError
 from clipmill.models.factory import build_model
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from tests.support.gradients import assembled, assert_same_gradients, engine_gradients
 from tests.support.processes import on_ranks
 from tests.support.published import embed, embed_with_transformers, tiny_encoders, tiny_transformers_model

@@ -14,7 +14,8 @@ from clipmill.data.augment import Augment
 from clipmill.distributed import World
 from clipmill.images.crop import crop_box, shaped_like
 from clipmill.models.factory import build_model
-from clipmill.options.common import Augmentation, ModelOptions
+from clipmill.options.data import Augmentation
+from clipmill.options.model import ModelOptions
 from clipmill.towers.patches import patched_size
 from tests.support.gradients import assembled
 from tests.support.naflex import SHAPES

@@ -11,7 +11,7 @@ import clipmill
 from clipmill.data.loader import read_rows
 from clipmill.distributed import World
 from clipmill.models.factory import build_model
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from clipmill.towers.text_batches import bucket_captions
 from tests.support.gradients import Reference, assembled, assert_same_gradients, engine_gradients, first_batches
 from tests.support.processes import on_ranks

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from clipmill.cli import main
-from clipmill.options.common import DataOptions
+from clipmill.options.data import DataOptions
 from clipmill.sources import spot_check
 from clipmill.sources.captions import Captions
 from clipmill.sources.false_negatives import FalseNegatives

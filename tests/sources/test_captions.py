@@ -7,7 +7,7 @@ import torch
 
 from clipmill.data.tokenization import tokenize
 from clipmill.errors import DamagedSampleError
-from clipmill.options.common import DataOptions
+from clipmill.options.data import DataOptions
 from clipmill.sources.captions import Captions
 from clipmill.sources.records import Record
 

@@ -9,7 +9,8 @@ from clipmill.config.resolve import with_absolute_paths
 from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, did_you_mean
 from clipmill.options.base import RawOptions, changed_among, flag_of
-from clipmill.options.common import READING_OPTIONS, ModelOptions
+from clipmill.options.data import READING_OPTIONS
+from clipmill.options.model import ModelOptions
 from clipmill.options.paths import absolute
 from clipmill.options.values import ONE_OR_MORE, Share
 from clipmill.registry import RECIPE_EVAL_OPTIONS, RECIPE_TASKS

@@ -4,7 +4,7 @@ from clipmill.config.arguments import Names, PathName, public_function
 from clipmill.config.layers import merge_layers
 from clipmill.config.model_choice import Model, choose_model
 from clipmill.errors import InputError, did_you_mean
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from clipmill.options.paths import absolute
 from clipmill.options.values import Share
 from clipmill.registry import MODEL_KINDS

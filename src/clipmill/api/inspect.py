@@ -11,7 +11,8 @@ from clipmill.config.resolve import with_absolute_paths
 from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, Problem
 from clipmill.options.base import RawOptions
-from clipmill.options.common import CAPTION_TABLE_OPTIONS, DEFAULT_BATCH_SIZE, READING_OPTIONS
+from clipmill.options.data import CAPTION_TABLE_OPTIONS, READING_OPTIONS
+from clipmill.options.optimization import DEFAULT_BATCH_SIZE
 from clipmill.options.values import Count, PositiveCount
 from clipmill.parallel import usable_cores
 from clipmill.terminal import track

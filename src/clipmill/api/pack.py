@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from clipmill.config.arguments import Data, PathName, public_function
 from clipmill.config.layers import merge_layers
 from clipmill.config.resolve import with_absolute_paths
-from clipmill.options.common import READING_OPTIONS
+from clipmill.options.data import READING_OPTIONS
 from clipmill.options.paths import absolute
 from clipmill.options.values import Count, PositiveCount
 from clipmill.parallel import usable_cores

@@ -10,7 +10,7 @@ from clipmill.config.arguments import PathName, public_function
 from clipmill.curation.reshard_options import ReshardOptions
 from clipmill.errors import InputError
 from clipmill.options.base import RawOptions
-from clipmill.options.common import DEFAULT_MAX_IMAGE_PIXELS, DEFAULT_TABLE_PROB
+from clipmill.options.data import DEFAULT_MAX_IMAGE_PIXELS, DEFAULT_TABLE_PROB
 from clipmill.options.paths import absolute, absolute_sources
 from clipmill.options.values import Count, PositiveCount, Share, as_sequence
 from clipmill.parallel import usable_cores

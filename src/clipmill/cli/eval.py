@@ -10,7 +10,7 @@ from clipmill.config.arguments import checked_arguments
 from clipmill.config.flags import add_flags, typed_options
 from clipmill.errors import InputError
 from clipmill.options.base import RawOptions, flag_of
-from clipmill.options.common import PrecisionName
+from clipmill.options.execution import PrecisionName
 from clipmill.scores import is_fraction
 from clipmill.terminal import is_first_process, log, printable
 

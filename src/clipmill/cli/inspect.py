@@ -6,7 +6,7 @@ from clipmill.api.inspect import INSPECT_OPTIONS, inspect, list_uids
 from clipmill.cli.arguments import add_template_flag, add_workers, reading_options, values_of
 from clipmill.config.flags import add_flag, add_flags
 from clipmill.errors import InputError
-from clipmill.options.common import DEFAULT_BATCH_SIZE
+from clipmill.options.optimization import DEFAULT_BATCH_SIZE
 from clipmill.terminal import log, printable
 
 

@@ -7,7 +7,7 @@ from clipmill.cli.arguments import add_workers, values_of
 from clipmill.config.arguments import checked_arguments
 from clipmill.curation.reshard_options import ReshardOptions
 from clipmill.options.base import RawOptions
-from clipmill.options.common import DEFAULT_MAX_IMAGE_PIXELS, DEFAULT_TABLE_PROB
+from clipmill.options.data import DEFAULT_MAX_IMAGE_PIXELS, DEFAULT_TABLE_PROB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

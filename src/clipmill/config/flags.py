@@ -9,7 +9,8 @@ from pydantic.fields import FieldInfo
 from clipmill.config.train_config import RECIPE_OPTIONS, TrainConfig
 from clipmill.options import open_clip_compat
 from clipmill.options.base import Options, RawOptions, flag_of
-from clipmill.options.common import DEFINING_GROUPS, OTHER_GROUPS, Augmentation, CommonOptions
+from clipmill.options.common import DEFINING_GROUPS, OTHER_GROUPS, CommonOptions
+from clipmill.options.data import Augmentation
 from clipmill.options.values import bare_type
 
 _PREFIX = "option:"

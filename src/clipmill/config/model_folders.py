@@ -6,8 +6,9 @@ from pathlib import Path
 from clipmill.config.course import options_of_run
 from clipmill.errors import InputError
 from clipmill.options.base import Defaults, validated
-from clipmill.options.common import CommonOptions, ModelOptions
+from clipmill.options.common import CommonOptions
 from clipmill.options.import_paths import is_import_path
+from clipmill.options.model import ModelOptions
 from clipmill.options.paths import absolute
 from clipmill.storage.urls import Place, is_url, place_of
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from clipmill.errors import InputError
 from clipmill.options.base import Defaults, flag_of, refuse_changed, resolved
-from clipmill.options.common import CommonOptions, ModelOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.model import ModelOptions
 from clipmill.options.naflex import NaFlexOptions
 from clipmill.schedules import BatchSizes, draw
 from clipmill.terminal import log

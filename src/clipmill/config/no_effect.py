@@ -16,9 +16,12 @@ from clipmill.config.scales import with_scale
 from clipmill.config.train_config import RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
 from clipmill.options.base import NoEffect, Options, changed_among, flag_of
-from clipmill.options.common import FEATURE_CACHE_OPTIONS, TIMM, CommonOptions, DataOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.data import DataOptions
 from clipmill.options.derived import recipe_family, upsampling_factors
 from clipmill.options.import_paths import is_import_path
+from clipmill.options.model import FEATURE_CACHE_OPTIONS
+from clipmill.options.optimization import TIMM
 from clipmill.storage.urls import is_url
 from clipmill.terminal import log, muted
 

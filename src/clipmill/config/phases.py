@@ -11,8 +11,9 @@ from clipmill.config.train_config import DEFINING_OPTIONS, TrainConfig
 from clipmill.errors import InputError
 from clipmill.options import paths
 from clipmill.options.base import Options, RawOptions, flag_of, names_where
-from clipmill.options.common import SIZE_OPTIONS, LaunchOptions, ModelOptions
+from clipmill.options.execution import LaunchOptions
 from clipmill.options.import_paths import DATASET, is_import_path
+from clipmill.options.model import SIZE_OPTIONS, ModelOptions
 from clipmill.options.naflex import NaFlexOptions
 from clipmill.options.per_source import PER_SOURCE, value_by_source
 from clipmill.options.values import absolute_marker

@@ -13,8 +13,9 @@ from clipmill.config.scales import available_scales, with_scale
 from clipmill.config.train_config import DEFINING_OPTIONS, RECIPE_OPTIONS, TrainConfig
 from clipmill.errors import InputError
 from clipmill.options.base import Options, RawOptions, changed_among, flag_of, require_together
-from clipmill.options.common import DEFAULT_BATCH_SIZE, TIMM, CommonOptions
+from clipmill.options.common import CommonOptions
 from clipmill.options.derived import upsampling_factors
+from clipmill.options.optimization import DEFAULT_BATCH_SIZE, TIMM
 from clipmill.options.paths import absolute
 from clipmill.options.values import absolute_marker
 from clipmill.storage.urls import is_url, is_within, place_of

@@ -8,7 +8,8 @@ from clipmill.config.layers import merge_layers
 from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError, did_you_mean
 from clipmill.options.base import RawOptions
-from clipmill.options.common import TIMM, CommonOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.optimization import TIMM
 from clipmill.options.yaml_files import read_options, shipped_config
 
 # DataComp's names for a scale's numbers, and ours.

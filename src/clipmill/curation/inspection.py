@@ -12,8 +12,9 @@ import numpy as np
 from clipmill.errors import ClipmillError, DamagedSampleError, Problem, listing
 from clipmill.images.decode import has_16_bits
 from clipmill.images.encode import common_extension
-from clipmill.options.common import DEFAULT_BATCH_SIZE, ReadOptions
+from clipmill.options.data import ReadOptions
 from clipmill.options.groups import group_key_of
+from clipmill.options.optimization import DEFAULT_BATCH_SIZE
 from clipmill.options.per_source import options_by_source
 from clipmill.parallel import map_in_order
 from clipmill.seeds import derive_seed

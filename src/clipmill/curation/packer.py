@@ -8,7 +8,7 @@ from clipmill.curation.output import OutputFolder, Receipt, refuse_overlap
 from clipmill.errors import DamagedSampleError, InputError, Problem, listing
 from clipmill.images.decode import decode_image
 from clipmill.images.encode import common_extension, encode_image
-from clipmill.options.common import ReadOptions
+from clipmill.options.data import ReadOptions
 from clipmill.parallel import map_in_order
 from clipmill.seeds import derive_seed
 from clipmill.shards.manifest import Manifest

@@ -17,7 +17,7 @@ from clipmill.embeddings.source import open_source
 from clipmill.errors import ClipmillError, DamagedSampleError, first_line
 from clipmill.images.decode import decode_image
 from clipmill.images.encode import encode_image
-from clipmill.options.common import ReadOptions
+from clipmill.options.data import ReadOptions
 from clipmill.options.import_paths import DATASET
 from clipmill.options.paths import absolute_sources
 from clipmill.shards.subsets import from_hex, save_subset

@@ -19,7 +19,7 @@ from clipmill.contracts import Json
 from clipmill.data.ramp import weakened
 from clipmill.images.crop import Box, crop_box, shaped_like
 from clipmill.images.decode import Pixels
-from clipmill.options.common import Augmentation
+from clipmill.options.data import Augmentation
 from clipmill.towers.patches import as_patches, patched_size
 
 

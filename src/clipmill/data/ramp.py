@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from clipmill.options.common import Augmentation
+from clipmill.options.data import Augmentation
 from clipmill.schedules import BatchSizes
 
 _AMOUNTS = ("color_jitter_prob", "gray_scale_prob", "re_prob")

@@ -6,7 +6,7 @@ import numpy as np
 
 from clipmill.data.training_data import TrainingData
 from clipmill.errors import InputError
-from clipmill.options.common import TaskOptions
+from clipmill.options.evaluation import TaskOptions
 from clipmill.options.groups import group_key_of
 from clipmill.sources.captioned_images import CaptionedImages
 from clipmill.sources.captions import Captions

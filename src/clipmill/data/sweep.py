@@ -18,7 +18,7 @@ from clipmill.embeddings.source import StoredData, open_source
 from clipmill.embeddings.store import Store, StoreInfo
 from clipmill.embeddings.writer import begin_store, refuse_other_files, write_part
 from clipmill.errors import DamagedSampleError, InputError, listing
-from clipmill.options.common import LoaderOptions, ReadOptions
+from clipmill.options.data import LoaderOptions, ReadOptions
 from clipmill.parallel import map_in_threads
 from clipmill.sources.records import Prefetcher, Record, Source, UnusableRecord, share_of
 from clipmill.sources.snapshots import require_same_snapshots

@@ -12,7 +12,8 @@ from clipmill.data.lane_sampler import LaneSampler
 from clipmill.data.samplers import Numbers, ShuffleSampler, WeightedSampler
 from clipmill.errors import InputError, Problem
 from clipmill.options.base import resolved
-from clipmill.options.common import CommonOptions, ReadOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.data import ReadOptions
 from clipmill.options.derived import upsampling_factors
 from clipmill.seeds import derive_seed
 from clipmill.shards.pool import Pool

@@ -9,7 +9,8 @@ from clipmill.config.resolve import with_absolute_paths
 from clipmill.config.train_config import TrainConfig
 from clipmill.errors import InputError
 from clipmill.options.base import RawOptions, refuse_changed
-from clipmill.options.common import CAPTION_TABLE_OPTIONS, READING_OPTIONS, LoaderOptions, ModelOptions
+from clipmill.options.data import CAPTION_TABLE_OPTIONS, READING_OPTIONS, LoaderOptions
+from clipmill.options.model import ModelOptions
 
 LayoutName = Literal["datacomp", "clip-retrieval"]
 StoreDtype = Literal["float32", "float16"]

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, JsonValue
 
 from clipmill.errors import InputError
-from clipmill.options.common import ReadOptions
+from clipmill.options.data import ReadOptions
 from clipmill.sources.autodetect import open_pairs, open_with_optional_captions
 from clipmill.sources.lanes import LaneSource
 from clipmill.sources.mixture import open_parts

@@ -13,7 +13,7 @@ from pydantic import BaseModel, JsonValue, ValidationError
 
 from clipmill.embeddings.source import StoredData, open_source
 from clipmill.errors import InputError, first_line
-from clipmill.options.common import ReadOptions
+from clipmill.options.data import ReadOptions
 from clipmill.sources.records import Alone, Source
 from clipmill.storage.files import entries_of
 from clipmill.storage.urls import Place, place_of

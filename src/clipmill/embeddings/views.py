@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from clipmill.embeddings.store import Store
 from clipmill.errors import InputError
-from clipmill.options.common import Augmentation
+from clipmill.options.data import Augmentation
 from clipmill.parallel import map_in_threads
 from clipmill.sources.records import Record
 from clipmill.sources.sample_keys import picture_id

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from clipmill.embeddings.store import INFO_FILE, ROWS_IN_A_GROUP, Store, StoreInfo
 from clipmill.errors import InputError
 from clipmill.options.base import flag_of
-from clipmill.options.common import LoaderOptions
+from clipmill.options.data import LoaderOptions
 from clipmill.storage.files import entries_of, publish, publish_text, remove_tree, remove_unfinished
 from clipmill.storage.urls import Place
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from clipmill.contracts import Objective, ParameterGroup
 from clipmill.distributed import World
-from clipmill.options.common import ExecutionOptions
+from clipmill.options.execution import ExecutionOptions
 
 Model = TypeVar("Model", bound=nn.Module)
 # It warns against changing an output in place, which the engine never does.

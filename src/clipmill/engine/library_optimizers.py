@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 from clipmill.contracts import Json, ParameterGroup
 from clipmill.engine.fsdp import own_part
 from clipmill.errors import InputError, did_you_mean, first_line
-from clipmill.options.common import TIMM, OptimizerOptions
 from clipmill.options.import_paths import guessed
+from clipmill.options.optimization import TIMM, OptimizerOptions
 from clipmill.terminal import log
 
 # A checkpoint holds only tensors. These mark the kinds of state that are Python's numbers, or a whole group's.

@@ -12,7 +12,7 @@ from clipmill.engine.library_optimizers import LibraryOptimizer, is_from_a_libra
 from clipmill.engine.muon import MuonWithAdamW
 from clipmill.errors import InputError
 from clipmill.options.base import resolved
-from clipmill.options.common import OptimizerOptions
+from clipmill.options.optimization import OptimizerOptions
 from clipmill.torch_private import AdamW
 
 

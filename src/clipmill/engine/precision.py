@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from clipmill.engine.deterministic import deterministic_backward
-from clipmill.options.common import PrecisionName
+from clipmill.options.execution import PrecisionName
 from clipmill.towers.tf32 import using_tf32
 
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"

@@ -20,7 +20,7 @@ from clipmill.engine.precision import autocast
 from clipmill.errors import ClipmillError, DamagedSampleError
 from clipmill.images.decode import decode_image
 from clipmill.models.built_model import BuiltModel
-from clipmill.options.common import ReadOptions
+from clipmill.options.data import ReadOptions
 from clipmill.sources.captions import Captions, UncaptionedError, json_fields, non_empty_texts
 from clipmill.sources.records import Record
 from clipmill.sources.sample_keys import picture_id

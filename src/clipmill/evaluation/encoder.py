@@ -23,7 +23,7 @@ from clipmill.liveness import note_progress
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.naflex import takes_patches
 from clipmill.options.base import RawOptions
-from clipmill.options.common import LoaderOptions
+from clipmill.options.data import LoaderOptions
 from clipmill.sources.records import Record, Source
 from clipmill.terminal import log, progress
 from clipmill.towers.adapters import stack_images

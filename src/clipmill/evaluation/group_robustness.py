@@ -12,7 +12,7 @@ from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.metrics import Scores, group_scores, macro_f1, share_of, shares_by_group
 from clipmill.evaluation.task import Task
 from clipmill.evaluation.zeroshot import FurtherScores, Hits
-from clipmill.options.common import TaskOptions
+from clipmill.options.evaluation import TaskOptions
 from clipmill.sources.labelled_images import LabelledImages, numbers_of, open_labelled
 from clipmill.sources.records import Team
 

@@ -8,7 +8,7 @@ from timm.data import ImageNetInfo
 
 from clipmill.errors import InputError
 from clipmill.evaluation.zeroshot import ZeroShotTask
-from clipmill.options.common import TaskOptions
+from clipmill.options.evaluation import TaskOptions
 from clipmill.sources.labelled_images import open_labelled
 from clipmill.sources.records import Team
 from clipmill.terminal import log

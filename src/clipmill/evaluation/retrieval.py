@@ -13,7 +13,7 @@ from clipmill.evaluation.metrics import Scores, place_of_first_match
 from clipmill.evaluation.task import CaptionedTask
 from clipmill.losses.clip import clip_loss
 from clipmill.losses.siglip import siglip_loss
-from clipmill.options.common import TaskOptions
+from clipmill.options.evaluation import TaskOptions
 from clipmill.options.groups import group_key_of
 from clipmill.sources.captioned_images import CaptionedImages, open_captioned
 from clipmill.sources.records import Record, Team

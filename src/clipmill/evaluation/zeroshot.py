@@ -13,7 +13,7 @@ from clipmill.errors import InputError
 from clipmill.evaluation.encoder import Encoder, Note
 from clipmill.evaluation.metrics import Scores, average_precision, place_of_first_match, share_of, shares_by_group
 from clipmill.evaluation.task import Task
-from clipmill.options.common import TaskOptions
+from clipmill.options.evaluation import TaskOptions
 from clipmill.sources.labelled_images import LabelledImages, numbers_of, open_labelled
 from clipmill.sources.records import Record, Team
 

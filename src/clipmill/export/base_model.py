@@ -4,7 +4,7 @@ import re
 
 import open_clip
 
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 
 _REPOSITORY = re.compile(r"(?:hf:|hf-hub:)?(\w[\w.-]*(?:/[\w.-]+)?)")
 _IN_THE_CACHE = re.compile(r"/models--([\w.-]+)/snapshots/")

@@ -13,7 +13,7 @@ from clipmill.checkpoint.store import CheckpointStore
 from clipmill.contracts import Hook, StepReport, TrainState
 from clipmill.distributed import World
 from clipmill.errors import ClipmillError
-from clipmill.options.common import CheckpointOptions
+from clipmill.options.outputs import CheckpointOptions
 from clipmill.schedules import Cadence
 from clipmill.storage.urls import Place
 from clipmill.terminal import log

@@ -14,7 +14,8 @@ from PIL import Image, ImageOps
 from clipmill.errors import InputError, first_line
 from clipmill.hooks.logger_thread import LoggerThread
 from clipmill.hooks.wandb_id import wandb_id
-from clipmill.options.common import CommonOptions, LoggerOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.outputs import LoggerOptions
 from clipmill.report.gallery import Card, Gallery
 from clipmill.storage.journal import Journal
 

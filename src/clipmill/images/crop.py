@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clipmill.options.common import Augmentation
+from clipmill.options.data import Augmentation
 
 
 class Box(NamedTuple):

@@ -11,7 +11,7 @@ from clipmill.errors import InputError
 from clipmill.models import from_open_clip, from_transformers
 from clipmill.models.built_model import BuiltModel, Skeleton, companions_on_disk
 from clipmill.models.resize import Change, judge_text_change, refuse_other_shapes, resize_weights
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from clipmill.terminal import log
 
 

@@ -14,7 +14,8 @@ from clipmill.errors import InputError
 from clipmill.models.built_model import Skeleton
 from clipmill.models.factory import build_skeleton
 from clipmill.models.trial_pass import TRIAL_ROWS, TrialPass
-from clipmill.options.common import CommonOptions, ModelOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.model import ModelOptions
 from clipmill.towers.adapters import stock_towers
 from clipmill.towers.fast_paths import unchecked_fast_path
 from clipmill.towers.freeze import freeze_and_adapt

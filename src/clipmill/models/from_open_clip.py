@@ -26,7 +26,7 @@ from clipmill.models.built_model import BuiltModel, ImageInput, Skeleton, as_jso
 from clipmill.models.resize import Change, judge_text_change
 from clipmill.models.tokenizer_fit import fit_open_clip_pooling
 from clipmill.models.weights import load_weights, weights_file
-from clipmill.options.common import SIZE_OPTIONS, ModelOptions
+from clipmill.options.model import SIZE_OPTIONS, ModelOptions
 from clipmill.storage.urls import place_of
 from clipmill.towers.patches import naflex_preprocess
 from clipmill.towers.tower import LibraryModule

@@ -32,7 +32,7 @@ from clipmill.models.resize import Change, judge_text_change, position_tables, r
 from clipmill.models.tokenizer_fit import fit_transformers_pooling, with_trained_case
 from clipmill.models.weights import load_weights, weights_file
 from clipmill.options.base import flag_of
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from clipmill.terminal import log
 from clipmill.towers.transformers_towers import TransformersModel, TransformersTokenizer, width_of
 

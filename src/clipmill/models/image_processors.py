@@ -7,7 +7,7 @@ from PIL import Image
 
 from clipmill.contracts import Json
 from clipmill.errors import InputError
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from clipmill.towers.patches import naflex_preprocess
 
 ImageProcessor = Any  # transformers has a class for each model, with no common attributes

@@ -22,7 +22,7 @@ from clipmill.images.aspect import within_aspect
 from clipmill.images.visible import visible_rgb
 from clipmill.models.image_processors import FILTERS, ImageProcessor
 from clipmill.options.base import refuse_changed
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from clipmill.towers.patches import as_patches, naflex_preprocess, pad_patches, patched_size
 from clipmill.towers.tower import LibraryModule
 

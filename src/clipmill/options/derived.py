@@ -4,8 +4,11 @@ from pathlib import Path
 
 from clipmill.errors import InputError
 from clipmill.options.base import Options, resolved
-from clipmill.options.common import CheckpointOptions, DataOptions, ModelOptions, RecipeOptions
+from clipmill.options.common import RecipeOptions
+from clipmill.options.data import DataOptions
 from clipmill.options.import_paths import is_import_path
+from clipmill.options.model import ModelOptions
+from clipmill.options.outputs import CheckpointOptions
 from clipmill.registry import DEFAULT_RECIPE
 from clipmill.storage.urls import Place, place_of
 

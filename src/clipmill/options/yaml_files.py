@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 import yaml
 
 from clipmill.errors import InputError, first_line
-from clipmill.options.common import CommonOptions, LaunchOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.execution import LaunchOptions
 from clipmill.text_files import decode_text
 
 FORMAT_VERSION = 1

@@ -17,7 +17,8 @@ from clipmill.images.crop import enough_side
 from clipmill.images.decode import is_large_jpeg
 from clipmill.models.factory import is_siglip
 from clipmill.options.base import changed_among, flag_of
-from clipmill.options.common import Augmentation, ExecutionOptions
+from clipmill.options.data import Augmentation
+from clipmill.options.execution import ExecutionOptions
 from clipmill.options.import_paths import DATASET
 from clipmill.recipes.recipe import Recipe
 from clipmill.sources.autodetect import holds_shards

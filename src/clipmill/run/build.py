@@ -26,7 +26,8 @@ from clipmill.models.factory import build_model
 from clipmill.models.resize import Change
 from clipmill.models.weights import digest_of, load_weights
 from clipmill.models.wise_ft import Blender
-from clipmill.options.common import TIMM, CommonOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.optimization import TIMM
 from clipmill.recipes.recipe import Beginning, Method
 from clipmill.run.cached_features import CachedFeatures
 from clipmill.run.export_model import check_export

@@ -16,8 +16,8 @@ from clipmill.engine.fsdp import whole_tensor
 from clipmill.engine.precision import autocast, compute_dtype
 from clipmill.models.built_model import BuiltModel
 from clipmill.options.base import changed_among
-from clipmill.options.common import FEATURE_CACHE_OPTIONS
 from clipmill.options.import_paths import is_import_path
+from clipmill.options.model import FEATURE_CACHE_OPTIONS
 from clipmill.run.plan import RunPlan
 from clipmill.storage.feature_cache import FeatureCache
 from clipmill.storage.node_cache import NoRoomError, name_for

@@ -17,7 +17,8 @@ from clipmill.distributed import World
 from clipmill.errors import InputError
 from clipmill.models.factory import is_siglip, read_architecture
 from clipmill.options.base import RawOptions, resolved
-from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.optimization import DEFAULT_BATCH_SIZE
 from clipmill.recipes.recipe import Evaluation, Recipe
 from clipmill.run.naflex import refuse_lanes, refuse_naflex_options, with_seq_lens
 from clipmill.run.run_data import open_split_data

@@ -9,8 +9,8 @@ from clipmill.config.train_config import TrainConfig
 from clipmill.errors import ClipmillError
 from clipmill.hooks.throughput import loader_log
 from clipmill.options.base import RawOptions
-from clipmill.options.common import ModelOptions
 from clipmill.options.derived import import_paths_in
+from clipmill.options.model import ModelOptions
 from clipmill.options.yaml_files import read_options, shipped_config
 from clipmill.recipes.lookup import find_recipe
 from clipmill.recipes.recipe import Demo, Stage

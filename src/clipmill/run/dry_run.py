@@ -15,7 +15,8 @@ from clipmill.models.factory import build_skeleton, read_architecture
 from clipmill.models.footprint import measure_footprint
 from clipmill.models.resize import Change
 from clipmill.models.weights import fitted_weights, read_tensors, weights_file
-from clipmill.options.common import CommonOptions, ModelOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.model import ModelOptions
 from clipmill.run.build import prepare_model
 from clipmill.run.plan import RunPlan
 from clipmill.shards.patterns import PIPE

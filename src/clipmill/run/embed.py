@@ -19,7 +19,8 @@ from clipmill.evaluation.embedding_columns import EmbeddingColumns, first_captio
 from clipmill.evaluation.view_columns import ViewColumns
 from clipmill.models.naflex import takes_patches
 from clipmill.options.base import changed_among, flag_of
-from clipmill.options.common import CAPTION_OPTIONS, DEFAULT_BATCH_SIZE
+from clipmill.options.data import CAPTION_OPTIONS
+from clipmill.options.optimization import DEFAULT_BATCH_SIZE
 from clipmill.options.paths import absolute
 from clipmill.run.load import OpenedModel, open_model
 from clipmill.sources.captions import Captions

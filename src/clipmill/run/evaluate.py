@@ -22,7 +22,8 @@ from clipmill.evaluation.task_factory import open_recognised, recipe_tasks
 from clipmill.evaluation.tasklist import DATACOMP, Average, Entry, averages, read_tasklist
 from clipmill.models.weights import digest_of
 from clipmill.options.base import refuse_changed
-from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.optimization import DEFAULT_BATCH_SIZE
 from clipmill.recipes.lookup import model_kinds
 from clipmill.registry import RECIPE_EVAL_OPTIONS
 from clipmill.run.load import open_model

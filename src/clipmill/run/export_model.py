@@ -10,8 +10,10 @@ from clipmill.export.base_model import base_models
 from clipmill.export.card import Provenance
 from clipmill.export.exporter import export, require_expressible, require_room
 from clipmill.models.built_model import BuiltModel
-from clipmill.options.common import CheckpointOptions, CommonOptions, ModelOptions
+from clipmill.options.common import CommonOptions
 from clipmill.options.derived import import_paths_in
+from clipmill.options.model import ModelOptions
+from clipmill.options.outputs import CheckpointOptions
 from clipmill.run.course import course_of
 from clipmill.run.folder import RunFolder
 from clipmill.run.load import OpenedModel, open_model

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from clipmill.checkpoint.store import CheckpointStore
 from clipmill.contracts import Json
 from clipmill.errors import InputError
-from clipmill.options.common import CheckpointOptions
 from clipmill.options.derived import run_folder
+from clipmill.options.outputs import CheckpointOptions
 from clipmill.storage.journal import METRICS, Journal
 from clipmill.storage.urls import Place, is_within, place_of
 

@@ -22,7 +22,7 @@ from clipmill.models.factory import build_model, is_from_transformers, rebuild_m
 from clipmill.models.weights import digest_of, load_weights
 from clipmill.models.wise_ft import set_to_blend
 from clipmill.options.base import changed_among, flag_of, refuse_changed
-from clipmill.options.common import SIZE_OPTIONS, ModelOptions
+from clipmill.options.model import SIZE_OPTIONS, ModelOptions
 from clipmill.recipes.lookup import model_kinds
 from clipmill.run.course import course_of
 from clipmill.run.folder import RunFolder

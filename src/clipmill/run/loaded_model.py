@@ -19,7 +19,9 @@ from clipmill.errors import DamagedSampleError, InputError
 from clipmill.images.decode import decode_image, visible_copy
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.weights import digest_of
-from clipmill.options.common import DEFAULT_BATCH_SIZE, DEFAULT_MAX_IMAGE_PIXELS, ModelOptions
+from clipmill.options.data import DEFAULT_MAX_IMAGE_PIXELS
+from clipmill.options.model import ModelOptions
+from clipmill.options.optimization import DEFAULT_BATCH_SIZE
 from clipmill.options.paths import absolute, absolute_model
 from clipmill.options.values import Share
 from clipmill.parallel import map_in_threads, usable_cores

@@ -25,7 +25,7 @@ from clipmill.errors import InputError, did_you_mean, listing
 from clipmill.models.from_open_clip import locate_weights
 from clipmill.models.resize import Change
 from clipmill.options.base import changed_among, refuse_changed
-from clipmill.options.common import EvaluationOptions
+from clipmill.options.evaluation import EvaluationOptions
 from clipmill.recipes.lookup import find_recipe
 from clipmill.recipes.recipe import Evaluation, Recipe
 from clipmill.run.advice import advise, mention_changed_ema, mention_unused_lengths

@@ -27,7 +27,8 @@ from clipmill.models.factory import build_model
 from clipmill.models.naflex import without_naflex
 from clipmill.models.weights import digest_of, weights_file
 from clipmill.options.base import RawOptions, flag_of, names_where, resolved, validated
-from clipmill.options.common import CommonOptions, ModelOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.model import ModelOptions
 from clipmill.recipes.lookup import find_recipe
 from clipmill.run.course import course_of
 from clipmill.run.folder import RunFolder

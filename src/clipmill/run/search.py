@@ -20,7 +20,7 @@ from clipmill.images.visible import visible_rgb
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.naflex import stacked_inputs
 from clipmill.options.base import validated
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from clipmill.run.load import open_model
 from clipmill.storage.urls import place_of
 

@@ -19,8 +19,9 @@ from clipmill.engine.library_optimizers import as_tensors, plain_kind, try_optim
 from clipmill.errors import InputError, listing
 from clipmill.models.factory import build_skeleton
 from clipmill.options.base import resolved
-from clipmill.options.common import DEFAULT_BATCH_SIZE, CommonOptions
+from clipmill.options.common import CommonOptions
 from clipmill.options.derived import recipe_family
+from clipmill.options.optimization import DEFAULT_BATCH_SIZE
 from clipmill.registry import DEFAULT_RECIPE
 from clipmill.schedules import Schedule
 from clipmill.storage.urls import Place

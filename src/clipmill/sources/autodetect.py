@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from clipmill.errors import InputError, first_line
 from clipmill.options.base import changed_among
-from clipmill.options.common import CAPTION_OPTIONS, DataOptions, ReadOptions
+from clipmill.options.data import CAPTION_OPTIONS, DataOptions, ReadOptions
 from clipmill.options.import_paths import DATASET
 from clipmill.options.per_source import options_by_source
 from clipmill.shards.catalog import ShardCatalog

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from clipmill.errors import InputError
 from clipmill.options.base import changed_among, flag_of, require_together
-from clipmill.options.common import CAPTION_OPTIONS, ReadOptions
+from clipmill.options.data import CAPTION_OPTIONS, ReadOptions
 from clipmill.seeds import derive_seed
 from clipmill.shards.patterns import PIPE
 from clipmill.sources.caption_table import CaptionJoin, CaptionTable

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from clipmill.errors import DamagedSampleError, InputError, Problem, did_you_mean
-from clipmill.options.common import DataOptions
+from clipmill.options.data import DataOptions
 from clipmill.sources.archives import files_in_folder
 from clipmill.sources.arrow_tables import arrow_rows
 from clipmill.sources.captions import MAX_CAPTION_CHARACTERS, non_empty_texts

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from clipmill.errors import InputError
-from clipmill.options.common import TaskOptions
+from clipmill.options.evaluation import TaskOptions
 from clipmill.options.import_paths import DATASET
 from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.manifest import ManifestCache

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from clipmill.errors import DamagedSampleError
-from clipmill.options.common import DataOptions
+from clipmill.options.data import DataOptions
 from clipmill.seeds import derive_seed
 from clipmill.shards.members import NeededMembers, split_extensions
 from clipmill.shards.samples import with_members

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from clipmill.options.common import DataOptions
+from clipmill.options.data import DataOptions
 
 USUAL_NAMES = {
     "image": ("filepath", "image", "imagepath", "filename", "path", "file", "img", "imgpath", "imagefile", "imagename"),

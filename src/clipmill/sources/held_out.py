@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from clipmill.errors import InputError
 from clipmill.options.base import resolved
-from clipmill.options.common import READING_OPTIONS, ReadOptions
+from clipmill.options.data import READING_OPTIONS, ReadOptions
 from clipmill.seeds import derive_seed, scramble
 from clipmill.shards.index import cache_folder
 from clipmill.sources.caption_join import JoinedSource

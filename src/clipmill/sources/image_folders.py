@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from clipmill.errors import DamagedSampleError, InputError
-from clipmill.options.common import DataOptions
+from clipmill.options.data import DataOptions
 from clipmill.shards.members import split_extensions
 from clipmill.shards.patterns import is_shard_name
 from clipmill.sources.captions import MAX_CAPTION_CHARACTERS, TEXT_MEMBER, Captions, as_list, non_empty_texts

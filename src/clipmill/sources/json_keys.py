@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from clipmill.errors import InputError, did_you_mean
-from clipmill.options.common import DataOptions
+from clipmill.options.data import DataOptions
 from clipmill.sources.captions import Captions
 from clipmill.sources.records import Record, Source
 from clipmill.sources.shard_set import ShardSet

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clipmill.errors import InputError
-from clipmill.options.common import TaskOptions
+from clipmill.options.evaluation import TaskOptions
 from clipmill.shards.catalog import ShardCatalog
 from clipmill.shards.members import NeededMembers
 from clipmill.shards.patterns import find_shards

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from clipmill.errors import InputError, Problem
-from clipmill.options.common import ReadOptions
+from clipmill.options.data import ReadOptions
 from clipmill.options.per_source import options_by_source
 from clipmill.shards.index import uid_in
 from clipmill.shards.pool import Pool

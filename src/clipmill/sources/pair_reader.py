@@ -7,7 +7,7 @@ from typing import Self
 from clipmill.images.blur import blur_boxes, in_either_frame, parse_boxes
 from clipmill.images.crop import enough_side
 from clipmill.images.decode import Pixels, decode_image
-from clipmill.options.common import ReadOptions
+from clipmill.options.data import ReadOptions
 from clipmill.sources.captions import Captions, json_fields
 from clipmill.sources.records import Record
 

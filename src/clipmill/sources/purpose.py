@@ -3,7 +3,7 @@
 import os
 
 from clipmill.errors import InputError
-from clipmill.options.common import TaskOptions
+from clipmill.options.evaluation import TaskOptions
 from clipmill.shards.members import split_extensions
 from clipmill.shards.patterns import PIPE
 from clipmill.sources.archives import files_in_folder

@@ -9,7 +9,7 @@ import xxhash
 
 from clipmill.errors import DamagedSampleError, InputError, did_you_mean
 from clipmill.options.base import flag_of
-from clipmill.options.common import DataOptions
+from clipmill.options.data import DataOptions
 from clipmill.seeds import derive_seed
 from clipmill.sources.captions import Captions, json_fields
 from clipmill.sources.columns import ColumnChooser, plain

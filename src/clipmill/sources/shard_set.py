@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from clipmill.errors import ClipmillError, InputError, listing
-from clipmill.options.common import ReadOptions
+from clipmill.options.data import ReadOptions
 from clipmill.parallel import map_in_threads
 from clipmill.shards.counts import (
     UNKNOWN,

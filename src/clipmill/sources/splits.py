@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from clipmill.errors import InputError
-from clipmill.options.common import TaskOptions
+from clipmill.options.evaluation import TaskOptions
 from clipmill.sources.columns import keyword
 from clipmill.terminal import log
 

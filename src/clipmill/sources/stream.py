@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, suppress
 
 from clipmill import parallel
 from clipmill.errors import ClipmillError, InputError, first_line, listing
-from clipmill.options.common import ReadOptions
+from clipmill.options.data import ReadOptions
 from clipmill.seeds import derive_seed
 from clipmill.shards.index import MAX_MEMBER_BYTES
 from clipmill.shards.layouts import Layout

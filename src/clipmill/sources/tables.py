@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from clipmill.errors import DamagedSampleError
-from clipmill.options.common import DataOptions
+from clipmill.options.data import DataOptions
 from clipmill.sources.arrow_tables import read_arrow
 from clipmill.sources.caption_templates import CLASS, columns_of, fill
 from clipmill.sources.captions import as_list

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from clipmill.contracts import Batch, Json
-from clipmill.options.common import ExecutionOptions
+from clipmill.options.execution import ExecutionOptions
 from clipmill.towers.blocks import repeated_blocks
 from clipmill.towers.normalize import Normalize
 from clipmill.towers.patches import pad_patches

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from clipmill.contracts import Batch
-from clipmill.options.common import ExecutionOptions
+from clipmill.options.execution import ExecutionOptions
 from clipmill.towers.adapters import TextTower
 from clipmill.towers.text_batches import bucket_captions
 from clipmill.towers.tower import Tower, compile_module

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from clipmill.contracts import Batch
-from clipmill.options.common import ExecutionOptions
+from clipmill.options.execution import ExecutionOptions
 from clipmill.towers.adapters import NaFlexTower, StockTower
 from clipmill.towers.attention import attend
 from clipmill.towers.fast_timm import TimmBlock, is_plain_pool, latent_pool

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from clipmill.contracts import Batch
-from clipmill.options.common import ExecutionOptions
+from clipmill.options.execution import ExecutionOptions
 from clipmill.torch_private import mark_rows_dynamic
 from clipmill.towers.adapters import ImageTower, StockTower
 from clipmill.towers.attention import Projection, attend, attend_from_one, split_heads

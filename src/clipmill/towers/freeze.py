@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from clipmill.errors import InputError
-from clipmill.options.common import CommonOptions, FineTuningOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.model import FineTuningOptions
 from clipmill.towers.adapters import StockTower
 from clipmill.towers.layer_groups import LayerGroups, is_norm, layer_groups
 from clipmill.towers.lora import add_adapters

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 from torch import Tensor, nn
 
 from clipmill.contracts import Batch
-from clipmill.options.common import ExecutionOptions
+from clipmill.options.execution import ExecutionOptions
 from clipmill.torch_private import allow_compiled_variants, keep_graph_whole_under_ddp
 
 Side = Literal["image", "text"]

@@ -20,8 +20,8 @@ from clipmill.models.built_model import as_json
 from clipmill.models.factory import build_model, is_from_transformers, read_architecture
 from clipmill.models.from_open_clip import open_clip_errors
 from clipmill.options.base import refuse_changed
-from clipmill.options.common import ModelOptions
 from clipmill.options.import_paths import create, import_object
+from clipmill.options.model import ModelOptions
 from clipmill.recipes.caption.options import DECODER_LABEL, CaptionOptions
 from clipmill.towers.blocks import repeated_blocks
 from clipmill.towers.tower import LibraryModule

@@ -13,7 +13,7 @@ from clipmill.errors import DamagedSampleError, InputError
 from clipmill.images.decode import decode_image
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import is_generative
-from clipmill.options.common import DEFAULT_BATCH_SIZE
+from clipmill.options.optimization import DEFAULT_BATCH_SIZE
 from clipmill.recipes.caption.assembly import BuiltCaptioner
 from clipmill.recipes.caption.from_coca import as_captioner
 from clipmill.recipes.caption.options import CaptionOptions

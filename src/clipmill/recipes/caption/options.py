@@ -7,7 +7,8 @@ from typing import Self
 from clipmill.config.course import options_of_run
 from clipmill.errors import InputError
 from clipmill.options.base import Defaults, Options, option, parameters, refuse_changed, require_together, validated
-from clipmill.options.common import CommonOptions, ModelOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.model import ModelOptions
 from clipmill.options.values import (
     Amount,
     Count,

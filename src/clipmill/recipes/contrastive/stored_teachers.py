@@ -17,7 +17,7 @@ from clipmill.embeddings.views import StoredViews, View
 from clipmill.errors import DamagedSampleError, InputError
 from clipmill.losses.distillation import Embedded
 from clipmill.options.base import resolved
-from clipmill.options.common import Augmentation
+from clipmill.options.data import Augmentation
 from clipmill.recipes.contrastive.distillation import TEACHER, Distillation, distilled
 from clipmill.recipes.contrastive.options import ContrastiveOptions
 from clipmill.recipes.recipe import Method

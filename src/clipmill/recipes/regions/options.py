@@ -5,7 +5,8 @@ from typing import ClassVar, Literal, Self
 
 from clipmill.errors import InputError
 from clipmill.options.base import Defaults, RawOptions, option, refuse_changed, require_together
-from clipmill.options.common import CAPTION_TABLE_OPTIONS, CommonOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.data import CAPTION_TABLE_OPTIONS
 from clipmill.options.values import Amount, Count, FilePath, PositiveAmount, PositiveCount, ProperShare, Texts
 from clipmill.recipes.regions.clipself_flags import FLAGS, from_clipself_flags
 from clipmill.recipes.shared.options import TeacherOptions

@@ -12,8 +12,8 @@ from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_skeleton
 from clipmill.models.footprint import Footprint
 from clipmill.options.base import resolved
-from clipmill.options.common import ModelOptions
 from clipmill.options.derived import is_pretrained
+from clipmill.options.model import ModelOptions
 from clipmill.recipes.recipe import Method
 from clipmill.recipes.regions.class_vectors import ClassVectors
 from clipmill.recipes.regions.options import RegionOptions

@@ -7,7 +7,7 @@ from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_model
 from clipmill.models.footprint import Footprint, measure_footprint
 from clipmill.models.naflex import takes_patches
-from clipmill.options.common import ModelOptions
+from clipmill.options.model import ModelOptions
 from clipmill.recipes.shared.options import TeacherOptions
 
 

@@ -5,7 +5,8 @@ from typing import Self
 
 from clipmill.errors import InputError
 from clipmill.options.base import Defaults, NoEffect, RawOptions, option, refuse_changed
-from clipmill.options.common import CAPTION_TABLE_OPTIONS, CommonOptions
+from clipmill.options.common import CommonOptions
+from clipmill.options.data import CAPTION_TABLE_OPTIONS
 from clipmill.options.derived import is_pretrained
 from clipmill.options.groups import GroupOptions
 from clipmill.options.values import PositiveAmount, PositiveCount

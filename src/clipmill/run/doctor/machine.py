@@ -13,7 +13,7 @@ from torch import Tensor
 import clipmill
 from clipmill.distributed import World
 from clipmill.engine.precision import compute_dtype
-from clipmill.options.common import ExecutionOptions
+from clipmill.options.execution import ExecutionOptions
 from clipmill.parallel import usable_cores
 from clipmill.run.doctor.results import Finding
 from clipmill.run.memory_estimate import GIB
