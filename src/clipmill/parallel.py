@@ -9,10 +9,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from contextvars import copy_context
+from multiprocessing import connection
 from queue import SimpleQueue
 from typing import Generic, TypeVar, cast
 
@@ -21,6 +22,7 @@ from clipmill.errors import ClipmillError
 T = TypeVar("T")
 R = TypeVar("R")
 
+_POLL_SECONDS = 0.25
 _worker_function: Callable[..., object]  # set in each forked worker
 _loader_place = (0, 1)
 
@@ -38,14 +40,15 @@ def map_in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
     call = cast(Callable[[T], R], _call)
     try:
-        yield from _results(lambda item: pool.submit(call, item), items, 3 * workers)
+        for future in _submitted(lambda item: pool.submit(call, item), items, 3 * workers):
+            yield _await_result(pool, future)
     except BrokenProcessPool:
+        _kill_workers(pool)
         raise ClipmillError(
             "A worker process died. If memory ran out, use fewer workers; then run the command again."
         ) from None
     except BaseException:
-        for process in list(pool._processes.values()):  # or leaving would wait for all that they have begun
-            process.kill()
+        _kill_workers(pool)  # or leaving would wait for all that they have begun
         raise
     finally:
         pool.shutdown(cancel_futures=True)
@@ -57,7 +60,8 @@ def map_in_threads(function: Callable[[T], R], items: Iterable[T], threads: int)
         yield from map(function, items)
         return
     with closing(_Threads(function, threads)) as pool:
-        yield from _results(pool.submit, items, 2 * threads)
+        for future in _submitted(pool.submit, items, 2 * threads):
+            yield future.result()
 
 
 def loader_place() -> tuple[int, int]:
@@ -115,12 +119,27 @@ class _Threads(Generic[T, R]):
             del task, item, future  # a result may be large
 
 
-def _results(submit: Callable[[T], Future[R]], items: Iterable[T], ahead: int) -> Iterator[R]:
+def _submitted(submit: Callable[[T], Future[R]], items: Iterable[T], ahead: int) -> Iterator[Future[R]]:
     submitted = map(submit, items)
     pending = deque(itertools.islice(submitted, ahead))
     while pending:
         pending.extend(itertools.islice(submitted, 1))
-        yield pending.popleft().result()
+        yield pending.popleft()
+
+
+def _await_result(pool: ProcessPoolExecutor, future: Future[R]) -> R:
+    """The pool itself overlooks a worker that dies while it writes a result."""
+    while not wait([future], _POLL_SECONDS).done:
+        if connection.wait([process.sentinel for process in pool._processes.values()], 0):
+            raise BrokenProcessPool
+    return future.result()
+
+
+def _kill_workers(pool: ProcessPoolExecutor) -> None:
+    for process in list(pool._processes.values()):
+        process.kill()
+    # While the pipe has a writer, the pool's thread would wait for the rest of a half-written result.
+    pool._result_queue._writer.close()  # type: ignore[attr-defined]
 
 
 def _start_worker(function: Callable[..., object]) -> None:

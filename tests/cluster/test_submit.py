@@ -80,6 +80,7 @@ def test_a_job_on_whole_nodes_asks_for_all_their_memory_unless_the_user_asks_oth
 
     assert memory("--", *TRAIN) == ["#SBATCH --mem=0"]
     assert memory("--", "reshard", "-i", "a", "-o", "b") == ["#SBATCH --mem=0"]
+    assert memory("--", "embed", "model", "--data", "a", "-o", "b") == ["#SBATCH --mem=0"]
     assert memory("--sbatch=--mem-per-gpu=9G", "--", *TRAIN) == ["#SBATCH --mem-per-gpu=9G"]
     assert memory("--sbatch=--mem-bind=local", "--", *TRAIN) == ["#SBATCH --mem=0", "#SBATCH --mem-bind=local"]
     monkeypatch.setenv("SBATCH_MEM_PER_CPU", "2G")

@@ -16,10 +16,13 @@ from clipmill.cluster.watchdog import Diagnosis, Heartbeat
 from clipmill.data.loader import StepLoader
 from clipmill.engine.update import Update
 from clipmill.evaluation import encoder
+from clipmill.evaluation.embedding_columns import EmbeddingColumns
 from clipmill.evaluation.zeroshot import ZeroShot
 from clipmill.run import trainer
 from clipmill.storage.service import Service, TransientError
+from tests.support.processes import Job
 from tests.support.proxy import Proxy
+from tests.support.runs import command
 from tests.support.samples import pair_shards
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -44,6 +47,20 @@ def test_a_hang_ends_the_job_and_is_named(runs, classes, ranks, owner, method, s
     job = runs.start(ranks=ranks, before=partial(hang_in, owner, method), **options)
     assert set(job.wait(PATIENCE)) == {1}
     assert f"made no progress for {options['rank_timeout']} s while {stage}" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "owner", "method", "stage"),
+    [
+        ("eval", ZeroShot, "_count_hits", "evaluating"),
+        slow("embed", EmbeddingColumns, "compute", "computing embeddings"),
+    ],
+)
+def test_a_hang_ends_other_commands_too(runs, classes, tmp_path, name, owner, method, stage):
+    words = [name, runs.train(max_steps=1).folder, "--data", classes, "--workers=0", "--device=cpu", "--rank-timeout=2"]
+    job = Job(command, words + ["-o", tmp_path / "store"] * (name == "embed"), partial(hang_in, owner, method))
+    assert job.wait(PATIENCE) == [1]
+    assert f"made no progress for 2 s while {stage}" in job.stderr
 
 
 def test_progress_within_a_stage_or_a_suspension_is_no_hang():

@@ -1,11 +1,12 @@
 """Loader workers that are killed or stuck, as by the out-of-memory killer or a hung disk."""
 
 import errno
+import multiprocessing
 import os
 import signal
 import struct
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -19,9 +20,10 @@ from clipmill.data.workers import Loaded, load_in_order
 from clipmill.errors import ClipmillError
 from clipmill.evaluation import encoder
 from clipmill.liveness import note_progress
+from clipmill.parallel import map_in_order
 from clipmill.storage.feature_cache import FeatureCache
 from clipmill.storage.node_cache import NodeCache
-from tests.support.processes import children_of
+from tests.support.processes import Job, children_of
 
 CPU = torch.device("cpu")
 KILL, STOP = signal.SIGKILL, signal.SIGSTOP
@@ -65,6 +67,7 @@ def batch_of(job):
     return {"piped": torch.full([3], job), "shared": default_collate([torch.full([300_000], job)])}
 
 
+@pytest.mark.timeout(60)
 @pytest.mark.parametrize("number", [KILL, STOP], ids=["killed", "stopped"])
 @pytest.mark.parametrize(
     "strike",
@@ -73,6 +76,9 @@ def batch_of(job):
 def test_a_lost_workers_batches_are_made_again(tmp_path, logged, strike, number):
     def load(job):
         if job == 2 and is_first_time(tmp_path / "struck"):
+            while not (tmp_path / "taken").exists():  # or the loss of batch 0's memory would give the fault away
+                note_progress()
+                time.sleep(0.01)
             strike(number, tmp_path)
         if job >= 6:  # in either worker, once the fault has struck
             NodeCache(str(tmp_path), 1).fetch("shard", 4, lambda: [b"data"]).close()
@@ -82,7 +88,9 @@ def test_a_lost_workers_batches_are_made_again(tmp_path, logged, strike, number)
 
     before = set(children_of(os.getpid()))
     with load_in_order(load, range(9), 2, CPU, **{"timeout": 2} if number == STOP else {}) as loaded:
-        batches = [part.batch for part in loaded]
+        batches = [next(loaded).batch]
+        (tmp_path / "taken").touch()
+        batches += [part.batch for part in loaded]
     torch.testing.assert_close(batches, [batch_of(job) for job in range(9)], rtol=0, atol=0)
     fate = "was killed by SIGKILL" if number == KILL else "made no progress for 0.5 s"
     assert any(line.startswith("Loader worker 0") and fate in line for line in logged)
@@ -144,6 +152,30 @@ def test_a_worker_that_reads_in_sequence_is_not_replaced():
         load_in_order(lambda _: at_once(KILL), [0], 1, CPU, is_repeatable=False) as loaded,
     ):
         next(loaded)
+
+
+def map_with_half_a_result(number):
+    has_first_result = multiprocessing.get_context("fork").Semaphore(0)
+
+    def work(item):
+        if item == 1:
+            has_first_result.acquire()
+            in_the_next_message(number)
+
+    with closing(map_in_order(work, range(2), 2)) as results:
+        next(results)
+        has_first_result.release()
+        time.sleep(0.5) if number == STOP else next(results)
+
+
+def test_a_worker_that_indexes_or_reshards_and_dies_in_its_answer_is_an_error():
+    job = Job(map_with_half_a_result, KILL)
+    assert job.wait(40) == [1]
+    assert "A worker process died" in job.stderr
+
+
+def test_such_workers_can_be_dismissed_in_the_middle_of_an_answer():
+    assert Job(map_with_half_a_result, STOP).wait(40) == [0]
 
 
 def lose_workers_once(folder):

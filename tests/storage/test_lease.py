@@ -44,7 +44,8 @@ def paused_before_its_first_write(folder, reads, pause):
 
 
 @pytest.mark.parametrize("is_stale", [False, True])
-def test_of_two_jobs_that_found_the_lock_free_only_the_first_writer_wins(store, is_stale):
+def test_of_two_jobs_that_found_the_lock_free_only_the_first_writer_wins(store, monkeypatch, is_stale):
+    monkeypatch.setattr(lease.Lease, "_keep_renewing", lambda _: None)  # a renewal could oust the second by chance
     folder = Url(store.url) / "run"
     if is_stale:
         store.put("run/.lock", RELEASED_LOCK)

@@ -27,7 +27,7 @@ EVAL_OPTIONS = (
     *(name for name in ModelOptions.model_fields if name not in ("model", "pretrained_image")),
     *(*READING_OPTIONS, "caption_per_line", "max_damaged_fraction"),
     *("batch_size", "workers", "device", "fast_towers", "deterministic", "cache_dir", "index_cache"),
-    *("val_data_args", *RECIPE_EVAL_OPTIONS),
+    *("rank_timeout", "val_data_args", *RECIPE_EVAL_OPTIONS),
 )
 
 

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Put `doctor` in place of `train` in a command, also under torchrun and `clipmill submit`. It checks the "
         "devices, the data, the loader's rate per core, /dev/shm, the limit of open files, the run folder, the "
         "collectives and their bandwidth, and one update against the plain path. It exits with 1 if a check fails. "
-        "Each check may take 120 s, or --rank-timeout if that is given."
+        "Each check may take 120 s and the update 1,200 s, or --rank-timeout if that is given."
     )
     parser.add_argument("--config", metavar="FILE", help="Read options from a YAML file. Flags override it")
     parser.add_argument("--json", action="store_true", help="Print the result as JSON")

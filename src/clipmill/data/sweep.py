@@ -119,13 +119,15 @@ def sweep(
 
     label = store.info.kind if world.size == 1 else f"{store.info.kind} on rank 0 of {world.size}"
     jobs = itertools.chain.from_iterable(map(batches_of, parts))
-    with ExitStack() as stack, torch.no_grad():
-        stack.callback(cancel_background)
-        loaded = stack.enter_context(load_in_order(loader.load, jobs, options.workers if parts else 0, world.device))
-        advance = stack.enter_context(progress(label, own_count))
-        for part in parts:
-            write_part(store.path_of(part), schema, rows_of(part))
-    world.gather(None)
+    workers = options.workers if parts else 0
+    with world.timed(f"computing {store.info.kind}"):
+        with ExitStack() as stack, torch.no_grad():
+            stack.callback(cancel_background)
+            loaded = stack.enter_context(load_in_order(loader.load, jobs, workers, world.device, timeout=world.timeout))
+            advance = stack.enter_context(progress(label, own_count))
+            for part in parts:
+                write_part(store.path_of(part), schema, rows_of(part))
+        world.gather(None)
     return world.on_main(damage.result)
 
 

@@ -27,7 +27,7 @@ EMBED_OPTIONS = (
     *SOURCE_OPTIONS,
     *CAPTION_TABLE_OPTIONS,
     *("views", *_OF_VIEWS),
-    *("batch_size", "device", "precision", "fast_towers", "deterministic", "cache_dir"),
+    *("batch_size", "device", "precision", "fast_towers", "deterministic", "cache_dir", "rank_timeout"),
 )
 
 

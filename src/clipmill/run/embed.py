@@ -66,7 +66,10 @@ def embed(
     choice, folder = choose_model(model, ema, allow_import), place_of(absolute(str(output)))
     check_arch(layout, arch)
     config = store_config(choice.name, joined_sources(data), options, EMBED_OPTIONS)
-    with join_world(config.device) as world, cuda_kernels(world.device, deterministic=config.deterministic):
+    with (
+        join_world(config.device, timeout=config.rank_timeout) as world,
+        cuda_kernels(world.device, deterministic=config.deterministic),
+    ):
         source, stored_data = open_store_source(folder, config, world, overwrite=overwrite)
         world.on_main(lambda: _check_captions(source, config))
         opened = open_model(config, config.cache_dir, world, ema=choice.ema, allowed=choice.allow_import)

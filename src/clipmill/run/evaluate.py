@@ -15,6 +15,7 @@ from clipmill.engine.precision import compute_dtype, cuda_kernels
 from clipmill.errors import ClipmillError, InputError, did_you_mean, listing
 from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.imagenet import open_imagenet
+from clipmill.evaluation.metrics import Scores
 from clipmill.evaluation.results import ResultLine, Results, result_line
 from clipmill.evaluation.suite import open_suite_task
 from clipmill.evaluation.task import Task
@@ -49,6 +50,10 @@ class _Variant:
     step: int | None
     ema: bool
     alpha: float | None
+
+    def score(self, task: Task) -> Scores:
+        with self.encoder.world.timed(f"evaluating on {task.name}"):
+            return task.score(self.encoder)
 
     def labelled(self, line: ResultLine) -> ResultLine:
         return line | ({"ema": True} if self.ema else {}) | ({} if self.alpha is None else {"alpha": self.alpha})
@@ -90,7 +95,7 @@ def evaluate(
                 tasks = _tasks_of_kind(built.kind, tasks, data_paths, config, world, kind)
             for task in tasks:
                 log.info(task.describe())
-                show(variant.labelled(result_line(task.name, task.name, task.score(variant.encoder), task.main_metric)))
+                show(variant.labelled(result_line(task.name, task.name, variant.score(task), task.main_metric)))
 
 
 def evaluate_suite(
@@ -162,7 +167,7 @@ def _score_suite(
 def _scored(entry: Entry, data_dir: Place, variant: _Variant) -> ResultLine:
     task = open_suite_task(entry.key, data_dir, variant.config, variant.encoder.world)
     log.info(f"{entry.name}: {task.describe()}")
-    return _line_of(entry, task.score(variant.encoder), task.main_metric)
+    return _line_of(entry, variant.score(task), task.main_metric)
 
 
 def _reused(entry: Entry, line: ResultLine) -> ResultLine:
@@ -180,7 +185,10 @@ def _line_of(entry: Entry, scores: dict[str, float | None], usual_metric: str | 
 
 @contextmanager
 def _joined(config: CommonOptions) -> Iterator[World]:
-    with join_world(config.device) as world, cuda_kernels(world.device, deterministic=config.deterministic):
+    with (
+        join_world(config.device, timeout=config.rank_timeout) as world,
+        cuda_kernels(world.device, deterministic=config.deterministic),
+    ):
         yield world
 
 

@@ -41,10 +41,11 @@ def rescore_checkpoints(plan: RunPlan, parts: BuiltRun, workspace: Workspace | N
         if checkpoint is None:
             continue
         checkpoint.restore(state)
-        scores = evaluate(parts.evaluated_model({}))
-        if state.ema:
-            averaged = evaluate(parts.evaluated_model(state.ema.weights))
-            scores |= {AVERAGED + name: score for name, score in averaged.items()}
+        with world.timed(f"evaluating step {step:,} again"):
+            scores = evaluate(parts.evaluated_model({}))
+            if state.ema:
+                averaged = evaluate(parts.evaluated_model(state.ema.weights))
+                scores |= {AVERAGED + name: score for name, score in averaged.items()}
         world.gather(None)  # every rank has read the checkpoint
         checkpoint.local.release()
         if workspace:

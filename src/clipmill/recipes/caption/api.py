@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from clipmill.data.sweep import StoreResult
 
 MODEL_OPTIONS = (*SearchOptions.model_fields, "pretrained", "batch_size", "device", "max_image_pixels", "cache_dir")
-DATA_OPTIONS = [name for name in SOURCE_OPTIONS if name not in MODEL_OPTIONS]
+DATA_OPTIONS = [name for name in (*SOURCE_OPTIONS, "rank_timeout") if name not in MODEL_OPTIONS]
 _ALL_OPTIONS = (*MODEL_OPTIONS, *DATA_OPTIONS, "precision")
 USAGE = "Give images to print their captions, or else --data with -o, and no --json, for a table."
 

@@ -43,7 +43,7 @@ class CaptionColumns(Columns[Tensor]):
 def caption_data(
     built: BuiltModel, model: StoredModel, config: CaptionOptions, folder: Place, *, overwrite: bool
 ) -> StoreResult:
-    with join_world(config.device) as world:
+    with join_world(config.device, timeout=config.rank_timeout) as world:
         columns = CaptionColumns(describer(built, config, world.device), built.transform, config.max_image_pixels)
         source, data = open_store_source(folder, config, world, overwrite=overwrite)
         settings = config.model_dump(include={"precision", *SearchOptions.model_fields})
