@@ -55,6 +55,31 @@ def test_evaluation_patches_are_transformers(siglip2):
     torch.testing.assert_close(given_to_the_library(built, list(map(built.pixels, IMAGES))), dict(theirs))
 
 
+@pytest.mark.parametrize("size", [(1, 1), (100, 20_000), (16_000, 400)])
+def test_tiny_and_long_images_get_the_librarys_own_patches(naflex, siglip2, size):
+    image = picture(0, size)
+    built = build_model(ModelOptions(model=siglip2, naflex_seq_lens=[1024]))
+    processor = transformers.AutoImageProcessor.from_pretrained(siglip2[3:], max_num_patches=1024)
+    ours, theirs = built.transform(image), processor(image, return_tensors="pt")
+    torch.testing.assert_close(ours, {name: tensor[0] for name, tensor in theirs.items()})
+    assert list(built.pixels(image).shape[:2]) == theirs["spatial_shapes"][0].tolist()
+
+    built = build_model(ModelOptions(model=naflex, use_naflex=True, naflex_seq_lens=[1024]))
+    _, _, make = open_clip.create_model_and_transforms(naflex, aug_cfg={"naflex": True, "use_timm": True})
+    padded, theirs = built.transform(image), make(1024, 4)(image)["patches"]
+    torch.testing.assert_close(padded["patches"][padded["patch_valid"]].flatten(1), theirs)
+    torch.testing.assert_close(given_to_the_library(built, [built.pixels(image)])["patches"][0].flatten(1), theirs)
+
+
+def test_an_endless_image_is_shortened_before_its_short_side_is_enlarged(siglip2, monkeypatch):
+    built, sizes = build_model(ModelOptions(model=siglip2)), []
+    kind = type(built.image_processor)
+    call = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda *own, **more: sizes.append(more["images"].size) or call(*own, **more))
+    assert built.pixels(picture(0, (1, 1_000_000))).shape[:2] == (20, 1)
+    assert sizes == [(1, 20 * 256)]
+
+
 @pytest.mark.parametrize("use_timm", [False, True])
 def test_training_patches_of_the_whole_image_are_open_clips_within_rounding(naflex, use_timm):
     built = build_model(ModelOptions(model=naflex, use_naflex=True))

@@ -18,7 +18,6 @@ from torch.utils.data import default_collate
 from clipmill.config.naflex import training_seq_lens
 from clipmill.contracts import Batch, Json
 from clipmill.errors import InputError
-from clipmill.images.aspect import within_aspect
 from clipmill.images.visible import visible_rgb
 from clipmill.models.image_processors import FILTERS, ImageProcessor
 from clipmill.options.base import refuse_changed
@@ -28,6 +27,7 @@ from clipmill.towers.tower import LibraryModule
 
 NAFLEX = "naflex"
 _LENGTH_WITHOUT_A_STATED_ONE = 1024
+_MOST_PIXELS_ALONG_A_PATCH = 256
 
 
 def takes_patches(architecture: Json) -> bool:
@@ -95,10 +95,11 @@ def largest_size(preprocess: Json, options: ModelOptions) -> list[int]:
 
 def resized_patches(preprocess: Json, image: Image.Image) -> Tensor:
     """open_clip's evaluation resize, in uint8."""
-    shape, image = preprocess[NAFLEX], visible_rgb(image)
+    shape = preprocess[NAFLEX]
+    image = _of_bounded_length(image, shape["seq_len"])
     height, width = patched_size(image.height, image.width, **shape)
     resample = FILTERS.get(preprocess["interpolation"], FILTERS["bicubic"])
-    resized = within_aspect(image, "squash").resize((width, height), resample)
+    resized = image.resize((width, height), resample)
     return as_patches(torch.from_numpy(np.array(resized)), shape["patch_size"])
 
 
@@ -106,14 +107,14 @@ def open_clip_inputs(preprocess: Json, image: Image.Image) -> Batch:
     """What open_clip's own NaFlex evaluation gives its model for one image, padded so that it can be stacked."""
     shape, settings = preprocess[NAFLEX], open_clip.transform.PreprocessCfg(**without_naflex(preprocess))
     factory = open_clip.transform.naflex_eval_transform_v2(settings)
-    parts = factory(shape["seq_len"], shape["patch_size"], False)(within_aspect(visible_rgb(image), "squash"))
+    parts = factory(shape["seq_len"], shape["patch_size"], False)(_of_bounded_length(image, shape["seq_len"]))
     grid = parts["patches"].unflatten(0, (parts["patch_coord"][-1] + 1).tolist())
     padded = pad_patches([grid], shape["seq_len"])
     return {name: padded[name][0] for name in parts}
 
 
 def processor_inputs(processor: ImageProcessor, image: Image.Image) -> Batch:
-    inputs = processor(images=within_aspect(visible_rgb(image), "squash"), return_tensors="pt")
+    inputs = processor(images=_of_bounded_length(image, processor.max_num_patches), return_tensors="pt")
     return {name: tensor[0] for name, tensor in inputs.items()}
 
 
@@ -129,6 +130,15 @@ def stacked_inputs(
     """For a model's own `encode_image`, whether or not it takes patches."""
     batch = default_collate(list(map(transform, images)))
     return batch.to(device) if isinstance(batch, Tensor) else {name: part.to(device) for name, part in batch.items()}
+
+
+def _of_bounded_length(image: Image.Image, seq_len: int) -> Image.Image:
+    """So that resizing takes bounded memory. What is shortened is one line of patches either way."""
+    image = visible_rgb(image)
+    longest = seq_len * max(min(image.size), _MOST_PIXELS_ALONG_A_PATCH)
+    if max(image.size) <= longest:
+        return image
+    return image.resize((min(image.width, longest), min(image.height, longest)), Image.Resampling.BOX)
 
 
 def _exported_shape(place: str) -> Json:
