@@ -102,6 +102,7 @@ def test_mistakes_get_a_short_message(refusal, words, expected):
         ("lr: 1\nwd: 0\nlr: 2", "line 3: lr is given twice"),
         ("max-steps: 1\nmax_steps: 2", "given twice"),
         ("lr: [1", "line 1"),
+        ("lr:\N{NO-BREAK SPACE}1\nwd: 0", "without no-break spaces"),
         ("- lr", "option: value"),
         ("lr: !!python/object/apply:os.getpid []", "could not determine a constructor"),
         ("format_version: 2", "newer clipmill"),

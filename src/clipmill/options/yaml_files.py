@@ -40,12 +40,15 @@ def read_options(path: str | Path) -> dict[str, Any]:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise InputError(f"{path} is over 1 MiB, too large for a file of options.")
-        options = yaml.load(decode_text(data), _TextLoader) or {}
+        text = decode_text(data)
+        options = yaml.load(text, _TextLoader) or {}
     except OSError as error:
         raise InputError(f"Cannot read the options in {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}. Write one `option: value` a line, without tabs.") from None
+        unwanted = "no-break spaces" if "\N{NO-BREAK SPACE}" in text else "tabs"
+        cure = f"Write one `option: value` a line, without {unwanted}"
+        raise InputError(f"{path}{line}: {error.problem}. {cure}.") from None
     except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not YAML text ({first_line(error)}). Save it as UTF-8.") from None
     if not isinstance(options, dict):
