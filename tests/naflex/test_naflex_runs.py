@@ -10,6 +10,8 @@ from torch.utils.data import default_collate
 
 import clipmill
 from clipmill.errors import InputError
+from clipmill.options.common import ModelOptions
+from clipmill.run.load import open_model
 from clipmill.run.step_samples import list_samples
 from tests.support.naflex import SHAPES
 from tests.support.processes import on_ranks
@@ -110,6 +112,13 @@ def test_export_load_and_embed_give_the_librarys_embeddings(runs, siglip2, tmp_p
     stored = pyarrow.parquet.read_table(next((tmp_path / "store").glob("*.parquet")))["image_embedding"].to_pylist()
     torch.testing.assert_close(torch.tensor(stored[:2]), expected)
     assert clipmill.search(tmp_path / "store", image=images[1], k=1, workers=0)[0].score == pytest.approx(1, abs=1e-5)
+
+
+def test_weights_of_a_naflex_run_at_a_fixed_size_bring_a_warning(runs, naflex, capsys):
+    run = runs.train(max_steps=1).folder
+    for use_naflex in (True, False):
+        open_model(ModelOptions(model=naflex, pretrained=str(run), use_naflex=use_naflex))
+        assert ("Pass --use-naflex to match" in capsys.readouterr().err) != use_naflex
 
 
 @pytest.mark.slow

@@ -30,11 +30,11 @@ from transformers import AutoModel, AutoProcessor
 model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
 inputs = processor(text=texts, images=images, padding="max_length", truncation=True, return_tensors="pt")
 outputs = model(**inputs)  # image_embeds, text_embeds"""
-# The whole processor would go by its class's defaults, and not by the number of patches that was saved.
 NAFLEX_USAGE = """\
 from transformers import AutoModel, AutoProcessor
 
 model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+# Call its two parts. The whole processor takes 256 patches, whatever number was saved with this model.
 patches = processor.image_processor(images, return_tensors="pt")
 tokens = processor.tokenizer(texts, padding="max_length", padding_side="right", truncation=True, return_tensors="pt")
 outputs = model(input_ids=tokens["input_ids"], **patches)  # image_embeds, text_embeds"""

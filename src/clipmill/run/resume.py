@@ -24,7 +24,7 @@ from clipmill.distributed import World
 from clipmill.errors import InputError, listing
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import build_model
-from clipmill.models.naflex import without_naflex
+from clipmill.models.naflex import NAFLEX, without_naflex
 from clipmill.models.weights import digest_of, weights_file
 from clipmill.options.base import RawOptions, flag_of, names_where, resolved, validated
 from clipmill.options.common import CommonOptions
@@ -199,6 +199,8 @@ def check_pretrained(path: str | None, built: BuiltModel) -> None:
         if differences := list(_differences(before, now, "")):
             cure = "Pass --force-quick-gelu or the --image flags to match"
             log.warning(f"The weights in {path} were trained with other settings. {cure}:{listing(differences)}")
+        if NAFLEX in stored.get("preprocess_cfg", {}) and NAFLEX not in built.preprocess:
+            log.warning(f"The weights in {path} were trained at each image's aspect ratio. Pass --use-naflex to match.")
 
 
 def check_same_preprocessing(preprocess: Json, config: TrainConfig, checkpoint: Checkpoint) -> None:
