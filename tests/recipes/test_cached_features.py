@@ -194,6 +194,7 @@ def test_the_summary_gives_the_size_and_suggests_views_where_they_pay(runs, tmp_
     assert lines["image"] == "outputs of the first 1 block(s), 2.2 kB each: about 34.8 kB"
     assert lines["text"] == "outputs of the locked text tower, 64 bytes each: about 1 kB"
     assert lines["feature"].startswith(f"about 35.8 kB on disk in {tmp_path / 'cache'}")
+    assert ", whose limit is " in lines["feature"]
     assert "With --views 1" in summary_of(runs, lock_image=True)["image"]
     once = summary_of(runs, lock_image=True, lock_text=True, max_steps=2)
     assert once == dict.fromkeys(["image", "text"], "off: too few inputs repeat in 1 epoch(s)")

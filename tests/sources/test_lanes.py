@@ -244,7 +244,7 @@ def test_a_run_that_the_first_release_began_keeps_its_order(runs, bucket, shards
         bucket.delete(f"pool/.clipmill-index{key}")
     logged.clear()
     assert runs.train(train_data=url, stream=stream).finished
-    assert any(("read in sequence" if stream else "read in runs of 1") in line for line in logged)
+    assert any(("read in sequence" if stream else "read in random order") in line for line in logged)
 
 
 @pytest.mark.slow

@@ -96,7 +96,8 @@ def parse_command(command: str, words: list[str]) -> argparse.Namespace:
 def _dispatch(words: list[str]) -> None:
     if not words or words[0] in _HELP_FLAGS:
         commands = "".join(f"\n  {name:<9} {purpose}" for name, purpose in COMMANDS.items())
-        print(f"usage: clipmill COMMAND [options]\n{commands}\n\n`clipmill COMMAND --help` lists a command's options.")
+        more = "`clipmill COMMAND --help` lists a command's options, and `clipmill --version` prints the version."
+        print(f"usage: clipmill COMMAND [options]\n{commands}\n\n{more}")
         return
     command, *words = words
     if command == "--version":

@@ -78,7 +78,8 @@ class TrainingData:
         if not self.is_exact:
             return "in sequence"
         in_lanes = f"in {config.lanes} lanes, shuffled in blocks of {config.shuffle_block or 0:,}"
-        orders = (in_lanes if source else f"in runs of {config.read_run}" for source in self.lane_sources)
+        shuffled = "in random order" + ("" if config.read_run == 1 else f", {config.read_run} neighbours at a time")
+        orders = (in_lanes if source else shuffled for source in self.lane_sources)
         return " and ".join(dict.fromkeys(orders))
 
     def start_at(self, seed: int, step: int) -> None:

@@ -143,7 +143,7 @@ class Encoder:
                 load_in_order(
                     reader.load, batches, self.options.workers, world.device, timeout=world.timeout
                 ) as loaded,
-                progress(name, len(batches)) as advance,
+                progress(f"batches of {name}", len(batches)) as advance,
             ):
                 for part in loaded:
                     damaged += part.damaged

@@ -155,7 +155,7 @@ class CachedFeatures:
             capacity = self._cache.capacity()
         except (OSError, NoRoomError) as error:
             return f"{path}, which cannot be used ({error}). See --feature-cache"
-        line = f"about {_size(needed)} on disk in {path}, which may take {_size(capacity)}"
+        line = f"about {_size(needed)} on disk in {path}, whose limit is {_size(capacity)}"
         if needed > capacity:
             line += f", so only {capacity / needed:.0%} is kept. See --feature-cache and --feature-cache-gb"
         return line

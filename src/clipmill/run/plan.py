@@ -216,7 +216,7 @@ class RunPlan:
         is_blended = config.alpha not in (None, 1)
         steps = f"steps {self.phase.first_step + 1:,} to {self.phase.last_step:,}"
         passes = f"with {self.passes:.3g} pass(es) over this data by step {self.phase.last_step:,}"
-        passes = f"which is {self.passes:.3g} pass(es)" if self.course.is_plain else passes
+        passes = f"which is {self.passes:.3g} pass(es) over the data" if self.course.is_plain else passes
         return {
             "run folder": str(self.folder.path),
             **(

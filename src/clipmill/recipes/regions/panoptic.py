@@ -123,7 +123,7 @@ class PanopticTask(RecognisedTask):
             rows, damaged = [], []
             with (
                 load_in_order(reader.load, batches, config.workers, world.device, timeout=world.timeout) as loaded,
-                progress(self.name, len(batches)) as advance,
+                progress(f"batches of {self.name}", len(batches)) as advance,
             ):
                 for part in loaded:
                     damaged += part.damaged
