@@ -47,6 +47,7 @@ def test_fine_tune(tmp_path, capsys, logged):
     hits = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
     assert hits[0]["source_path"].endswith("Belmont-Mist-0.png")
     assert any("where the same image or caption is a hit" in line for line in logged)
+    assert sum("loss" in line for line in metrics("logs/tiles")) > 5
     assert "eval/val_mean_recall@1" in metrics("logs/tiles")[-1]
     assert isinstance(transformers.AutoModel.from_pretrained("tile-model"), transformers.SiglipModel)
 

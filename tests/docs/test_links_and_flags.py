@@ -16,6 +16,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z\d_*-]*(?![\w*-])")  # not placeholders such as --no-X
 # Of torchrun, SLURM and other programs.
 OTHER_FLAGS = {"--nproc-per-node", "--max-restarts", "--batch", "--signal", "--exclusive", "--pty", "--qos"}
+OTHER_FLAGS |= {"--mem", "--logdir", "--version"}
 LACKING = "What clipmill lacks"  # tests/config/test_other_command_lines.py checks the flags under this heading
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
