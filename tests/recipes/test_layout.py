@@ -67,7 +67,7 @@ def test_a_package_can_be_removed(package, runs, tmp_path):
     script = """
 import importlib, pkgutil, sys, clipmill.cli, clipmill.extending
 for module in pkgutil.walk_packages(clipmill.__path__, "clipmill."):
-    if not module.name.endswith("__main__"):
+    if not module.name.endswith(("__main__", "azure_blobs")):  # which needs its extra
         importlib.import_module(module.name)
 assert clipmill.cli.main(sys.argv[1:]) == 0
 print(*{recipe.build.__module__.split(".")[2] for recipe in clipmill.extending.RECIPES.values()})
