@@ -53,12 +53,13 @@ def test_fine_tune(tmp_path, capsys, logged):
 
 
 @pytest.mark.slow
-def test_curate():
+def test_curate(capsys):
     follow("docs/guides/curate.md", SHORT_DEMO | {"--max-steps 300 --warmup 30": "--max-steps 2 --warmup 1"})
     assert len(np.load("all.npy")) == 600 + 500 + 100
     assert len(np.load("all-clean.npy")) == 600
     assert len(np.load("top.npy")) == pytest.approx(600, abs=2)
     assert sum(json.loads(Path("clean/sizes.json").read_text()).values()) == len(np.load("top-clean.npy"))
+    assert capsys.readouterr().out.endswith(" samples in 1 shard(s)\n")
     assert "2 runs compared" in Path("compared.html").read_text()
 
 

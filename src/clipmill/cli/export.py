@@ -37,7 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     own = values_of(arguments, "format", "alpha", "best", "ema", "overwrite", "allow_import")
     result = export(arguments.model, arguments.output_dir, **own, **typed_options(arguments))
     reader = "clipmill" if result.format in MODEL_KINDS else result.format.replace("onnx", "onnxruntime")
-    line = f"{result.folder}: {reader} loads it, with embeddings within {result.largest_difference:.0e}"
+    closeness = f"within {result.largest_difference:.0e} of" if result.largest_difference else "equal to"
+    line = f"{result.folder}: {reader} loads it, and its embeddings are {closeness} the model's"
     if result.step is not None:
         line += f". It holds step {result.step:,}"
     print(json.dumps(vars(result), default=str) if arguments.json else line)

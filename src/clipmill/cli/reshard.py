@@ -115,7 +115,9 @@ def options_of(arguments: argparse.Namespace) -> ReshardOptions:
 
 def run(arguments: argparse.Namespace) -> None:
     counts = vars(reshard(**_values(arguments)))
-    line = "{samples:,} samples in {shards:,} shard(s); {missing_uids:,} uid(s) not in the pool".format(**counts)
+    line = "{samples:,} samples in {shards:,} shard(s)".format(**counts)
+    if counts["missing_uids"]:
+        line += f"; {counts['missing_uids']:,} uid(s) not in the pool"
     print(json.dumps(counts) if arguments.json else ("" if counts["finished"] else "planned: ") + line)
 
 

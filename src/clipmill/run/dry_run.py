@@ -75,7 +75,7 @@ def _try_training_data(plan: RunPlan) -> None:
             with dry_run():  # only the records that opening it has seen, which lack any large picture
                 _try_samples(name, (record for record in stream.records_in(first) if record.image), use)
         elif (plan.data.is_remote or plan.data.streams) and (is_url(first) or first.startswith(PIPE)):
-            log.info(f"note: a dry run reads no sample of {name}, since that can take a whole shard.")
+            log.info(f"note: a dry run decodes no image of {name}, since that can download a whole shard.")
         else:  # a stream's own `read` would fill a buffer for shuffling
             _try_samples(name, stream.records_in(first) if stream else _some_records(part), use)
 

@@ -96,7 +96,7 @@ class Trial:
         )
         figures = {"samples_per_core_second": of_a_core, "samples_per_rank_second": of_a_rank}
         if cores < self._workers:
-            cure = "A rank has fewer cores than --workers. Ask for more cores (srun --cpus-per-task), or lower that."
+            cure = "A rank has fewer cores than workers. Lower --workers, or raise srun's --cpus-per-task."
             return Finding("warning", text, cure, figures)
         return Finding("ok", text, figures=figures)
 
