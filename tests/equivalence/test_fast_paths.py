@@ -96,16 +96,8 @@ def assert_same(ours, theirs, tolerance=1e-5):
     assert not {name: error for name, error in errors.items() if not error <= tolerance}
 
 
-@pytest.mark.parametrize(
-    ("ranks", "siglip"),
-    [
-        pytest.param(None, False, id="alone-clip"),
-        pytest.param(None, True, id="alone-sigmoid"),
-        # test_gradients.py has each loss on each number of ranks.
-        pytest.param(2, False, id="2-clip", marks=pytest.mark.slow),
-        pytest.param(3, True, id="3-sigmoid", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize("siglip", [False, True], ids=["clip", "sigmoid"])
+@pytest.mark.parametrize("ranks", [None, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3))])
 @pytest.mark.parametrize("name", MODELS)
 def test_gradients_equal_those_of_the_stock_model_and_a_dense_loss(runs, tmp_path, name, ranks, siglip):
     common = runs.options | {"model": model_named(name, tmp_path / "model"), "global_batch_size": 13, "siglip": siglip}
