@@ -12,7 +12,13 @@ def within_aspect(image: Image.Image, resize_mode: str) -> Image.Image:
     if resize_mode == "longest" or max(image.size) <= longest:
         return image
     if resize_mode == "squash":  # the short side may be enlarged before the long one is reduced
-        width, height = (min(side, max(longest, _ENOUGH_TO_SQUASH)) for side in image.size)
-        return image.resize((width, height), Image.Resampling.BOX)
+        return squashed_to(image, max(longest, _ENOUGH_TO_SQUASH))
     left, top = (max(0, side - longest) // 2 for side in image.size)
     return image.crop((left, top, image.width - left, image.height - top))
+
+
+def squashed_to(image: Image.Image, longest: int) -> Image.Image:
+    """With no side over `longest`."""
+    if max(image.size) <= longest:
+        return image
+    return image.resize((min(image.width, longest), min(image.height, longest)), Image.Resampling.BOX)

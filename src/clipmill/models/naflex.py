@@ -18,6 +18,7 @@ from torch.utils.data import default_collate
 from clipmill.config.naflex import training_seq_lens
 from clipmill.contracts import Batch, Json
 from clipmill.errors import InputError
+from clipmill.images.aspect import squashed_to
 from clipmill.images.visible import visible_rgb
 from clipmill.models.image_processors import FILTERS, ImageProcessor
 from clipmill.options.base import refuse_changed
@@ -135,10 +136,7 @@ def stacked_inputs(
 def _of_bounded_length(image: Image.Image, seq_len: int) -> Image.Image:
     """So that resizing takes bounded memory. What is shortened is one line of patches either way."""
     image = visible_rgb(image)
-    longest = seq_len * max(min(image.size), _MOST_PIXELS_ALONG_A_PATCH)
-    if max(image.size) <= longest:
-        return image
-    return image.resize((min(image.width, longest), min(image.height, longest)), Image.Resampling.BOX)
+    return squashed_to(image, seq_len * max(min(image.size), _MOST_PIXELS_ALONG_A_PATCH))
 
 
 def _exported_shape(place: str) -> Json:

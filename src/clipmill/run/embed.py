@@ -7,13 +7,13 @@ from clipmill.config.model_choice import Model, choose_model
 from clipmill.config.train_config import TrainConfig
 from clipmill.data.augment import Augment
 from clipmill.data.sweep import StoreResult, held_store, open_store_source, sweep
-from clipmill.distributed import World, join_world
+from clipmill.distributed import World
 from clipmill.embeddings.layouts import Layout
 from clipmill.embeddings.options import EMBED_OPTIONS, LayoutName, StoreDtype, check_arch, store_config
 from clipmill.embeddings.store import StoredModel, StoreInfo
 from clipmill.embeddings.views import StoredViews
 from clipmill.embeddings.writer import usual_part_size
-from clipmill.engine.precision import compute_dtype, cuda_kernels
+from clipmill.engine.precision import compute_dtype
 from clipmill.errors import DamagedSampleError, InputError
 from clipmill.evaluation.embedding_columns import EmbeddingColumns, first_caption
 from clipmill.evaluation.view_columns import ViewColumns
@@ -22,6 +22,7 @@ from clipmill.options.base import changed_among, flag_of
 from clipmill.options.data import CAPTION_OPTIONS
 from clipmill.options.optimization import DEFAULT_BATCH_SIZE
 from clipmill.options.paths import absolute
+from clipmill.run.inference_world import inference_world
 from clipmill.run.load import OpenedModel, open_model
 from clipmill.sources.captions import Captions
 from clipmill.sources.pair_reader import PairReader
@@ -66,10 +67,7 @@ def embed(
     choice, folder = choose_model(model, ema, allow_import), place_of(absolute(str(output)))
     check_arch(layout, arch)
     config = store_config(choice.name, joined_sources(data), options, EMBED_OPTIONS)
-    with (
-        join_world(config.device, timeout=config.rank_timeout) as world,
-        cuda_kernels(world.device, deterministic=config.deterministic),
-    ):
+    with inference_world(config) as world:
         source, stored_data = open_store_source(folder, config, world, overwrite=overwrite)
         world.on_main(lambda: _check_captions(source, config))
         opened = open_model(config, config.cache_dir, world, ema=choice.ema, allowed=choice.allow_import)

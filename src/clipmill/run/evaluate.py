@@ -3,15 +3,14 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from clipmill.config.train_config import RECIPE_OPTIONS
-from clipmill.distributed import World, join_world
-from clipmill.engine.precision import compute_dtype, cuda_kernels
+from clipmill.distributed import World
+from clipmill.engine.precision import compute_dtype
 from clipmill.errors import ClipmillError, InputError, did_you_mean, listing
 from clipmill.evaluation.encoder import Encoder
 from clipmill.evaluation.imagenet import open_imagenet
@@ -27,6 +26,7 @@ from clipmill.options.common import CommonOptions
 from clipmill.options.optimization import DEFAULT_BATCH_SIZE
 from clipmill.recipes.lookup import model_kinds
 from clipmill.registry import RECIPE_EVAL_OPTIONS
+from clipmill.run.inference_world import inference_world
 from clipmill.run.load import open_model
 from clipmill.sources.snapshots import require_same_snapshots
 from clipmill.storage.files import publish_text
@@ -81,7 +81,7 @@ def evaluate(
     show: Callable[[ResultLine], None],
 ) -> None:
     """Show a line of DataComp's `eval_results.jsonl` for each data set and blend."""
-    with _joined(config) as world:
+    with inference_world(config) as world:
         require_same_snapshots([*data_paths, config.val_data], world)
         tasks = [open_recognised(path, config, world, kind) for path in data_paths]
         tasks += [open_imagenet(path, config, world) for path in (config.imagenet_val, config.imagenet_v2) if path]
@@ -108,7 +108,7 @@ def evaluate_suite(
     show_average: Callable[[Average], None],
 ) -> None:
     entries = read_tasklist(tasklist) if tasklist else DATACOMP
-    with _joined(config) as world:
+    with inference_world(config) as world:
         if not world.on_main(data_dir.is_dir):
             raise InputError(f"There is no folder {data_dir}. Give --data-dir the one with the wds_*_test folders.")
         for variant in _variants(config, weights, world):
@@ -181,15 +181,6 @@ def _line_of(entry: Entry, scores: dict[str, float | None], usual_metric: str | 
         hint = did_you_mean(entry.main_metric, scores)
         raise InputError(f"The task list asks for {entry.main_metric}, which this task does not report.{hint}")
     return result_line(entry.key, entry.name, scores, entry.main_metric or usual_metric)
-
-
-@contextmanager
-def _joined(config: CommonOptions) -> Iterator[World]:
-    with (
-        join_world(config.device, timeout=config.rank_timeout) as world,
-        cuda_kernels(world.device, deterministic=config.deterministic),
-    ):
-        yield world
 
 
 def _variants(config: CommonOptions, weights: ChosenWeights, world: World) -> Iterator[_Variant]:

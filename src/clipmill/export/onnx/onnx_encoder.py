@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, TypeVar
 
 import numpy as np
 import onnxruntime
@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from clipmill.images.aspect import within_aspect
 from clipmill.images.visible import visible_rgb
 
+T = TypeVar("T")
 ImageInput = str | os.PathLike[str] | Image.Image
 
 
@@ -51,29 +52,27 @@ class Encoder:
             return self.encode_images([images])[0]
         if not (images := list(images)):
             return self.encode_images([Image.new("RGB", (1, 1))])[:0]
-        parts = []
-        for first in range(0, len(images), batch_size):
-            pixels = np.stack([self._pixels(image) for image in images[first : first + batch_size]])
-            parts.append(self.image_tower.run(None, {"pixel_values": pixels})[0])
-        return np.concatenate(parts)
+        batches = (np.stack([self._pixels(image) for image in some]) for some in _batched(images, batch_size))
+        return np.concatenate([self.image_tower.run(None, {"pixel_values": pixels})[0] for pixels in batches])
 
     def encode_texts(self, texts: str | Iterable[str], batch_size: int = 64) -> NDArray[np.float32]:
         if isinstance(texts, str):
             return self.encode_texts([texts])[0]
         if not (texts := list(texts)):
             return self.encode_texts(["a"])[:0]
-        parts = []
-        for first in range(0, len(texts), batch_size):
-            some = texts[first : first + batch_size]
-            tokens = input_ids(some, self.tokenizer, self.settings["text"]["unescape_html"])
-            parts.append(self.text_tower.run(None, {"input_ids": tokens})[0])
-        return np.concatenate(parts)
+        unescape_html = self.settings["text"]["unescape_html"]
+        batches = (input_ids(some, self.tokenizer, unescape_html) for some in _batched(texts, batch_size))
+        return np.concatenate([self.text_tower.run(None, {"input_ids": tokens})[0] for tokens in batches])
 
     def _pixels(self, image: ImageInput) -> NDArray[np.float32]:
         if isinstance(image, Image.Image):
             return pixel_values(image, self.settings["image"])
         with Image.open(image) as opened:
             return pixel_values(opened, self.settings["image"])
+
+
+def _batched(items: list[T], size: int) -> list[list[T]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 def input_ids(texts: Sequence[str], tokenizer: Tokenizer, unescape_html: bool) -> NDArray[np.int64]:
