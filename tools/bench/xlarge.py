@@ -57,7 +57,8 @@ def plan_as_the_first_rank(folder: Path) -> None:
     from clipmill.config.train_config import TrainConfig
     from clipmill.distributed import World
     from clipmill.run.folder import RunFolder
-    from clipmill.run.plan import format_summary, plan_run
+    from clipmill.run.plan import plan_run
+    from clipmill.run.plan_summary import format_summary, plan_summary
 
     imported, imported_mb = time.perf_counter(), _peak_mb()
     options: dict[str, Any] = {"scale": "xlarge", "train_data": folder, "output_dir": folder, "read_run": 32}
@@ -66,7 +67,7 @@ def plan_as_the_first_rank(folder: Path) -> None:
     fingerprint = plan.data.describe()["fingerprint"]
     refs = plan.data.sampler(plan.config).refs(plan.schedule.total_steps - 1, plan.split.rows(0))
     ended = time.perf_counter()
-    print(*format_summary(plan.summary()), sep="\n")
+    print(*format_summary(plan_summary(plan)), sep="\n")
     print(f"\nThe data's fingerprint is {fingerprint}; the last step's {len(refs)} rows begin at {refs[0].record:,}.")
     print(f"{ended - started:.1f} s and {_peak_mb():,.0f} MB at the peak, ", end="")
     print(f"of which {imported - started:.1f} s and {imported_mb:,.0f} MB are imports")

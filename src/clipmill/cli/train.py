@@ -133,12 +133,13 @@ def _with_parents_options(config: TrainConfig) -> TrainConfig:
 def _plan(config: TrainConfig, world_size: int, *, as_json: bool) -> str:
     from clipmill.run.dry_run import rehearse
     from clipmill.run.phase_trials import describe_phases
-    from clipmill.run.plan import format_summary, plan_alone
+    from clipmill.run.plan import plan_alone
+    from clipmill.run.plan_summary import format_summary, plan_as_json, plan_summary
 
     plan = plan_alone(config, world_size)
     rehearse(plan)
     facts, lines = describe_phases(plan)
-    return json.dumps(plan.as_json() | facts) if as_json else "\n".join(format_summary(plan.summary() | lines))
+    return json.dumps(plan_as_json(plan) | facts) if as_json else "\n".join(format_summary(plan_summary(plan) | lines))
 
 
 def _train(config: TrainConfig, *, as_json: bool) -> str:

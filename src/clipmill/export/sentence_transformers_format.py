@@ -12,7 +12,7 @@ from clipmill.export import transformers_format
 from clipmill.export.export_format import ExportFormat
 from clipmill.models.built_model import BuiltModel
 from clipmill.models.factory import is_siglip
-from clipmill.models.from_transformers import transformers_errors
+from clipmill.models.transformers_files import transformers_errors
 
 USAGE = """\
 from sentence_transformers import SentenceTransformer

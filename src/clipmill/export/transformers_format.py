@@ -15,9 +15,10 @@ from clipmill.errors import InputError
 from clipmill.export.export_format import ExportFormat
 from clipmill.export.weight_names import is_transposed, transformers_names
 from clipmill.models.built_model import BuiltModel
-from clipmill.models.from_transformers import DUAL, BuiltFromTransformers, transformers_errors, whole_config
+from clipmill.models.from_transformers import DUAL, BuiltFromTransformers, whole_config
 from clipmill.models.image_processors import FILTERS, ImageProcessor, cuts_patches
 from clipmill.models.tokenizer_fit import pools_at_end_token
+from clipmill.models.transformers_files import transformers_errors
 from clipmill.terminal import log
 from clipmill.towers.tower import LibraryModule, TextTokenizer
 

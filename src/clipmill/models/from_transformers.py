@@ -4,24 +4,19 @@ The architecture is the model's `config.json`, with the forced options applied a
 """
 
 import copy
-import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from os.path import expanduser
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from clipmill.contracts import Json
-from clipmill.errors import InputError, first_line, listing, missing_transformers
+from clipmill.errors import InputError, listing
 from clipmill.images.aspect import within_aspect
 from clipmill.images.visible import visible_rgb
 from clipmill.models import naflex
@@ -30,6 +25,15 @@ from clipmill.models.clip_like import require_clip_layout, require_same_embeddin
 from clipmill.models.image_processors import ImageProcessor, apply_image_options, cuts_patches, preprocess_of
 from clipmill.models.resize import Change, judge_text_change, position_tables, resize_weights
 from clipmill.models.tokenizer_fit import fit_transformers_pooling, with_trained_case
+from clipmill.models.transformers_files import (
+    SIGLIPS,
+    config_of,
+    image_place,
+    lacks_weights,
+    tower_config,
+    tower_places,
+    transformers_errors,
+)
 from clipmill.models.weights import load_weights, weights_file
 from clipmill.options.base import flag_of
 from clipmill.options.model import ModelOptions
@@ -40,13 +44,11 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 DUAL = "vision-text-dual-encoder"
-_SIGLIPS = ("siglip", "siglip2")
-_KINDS = ("clip", *_SIGLIPS, DUAL)
+_KINDS = ("clip", *SIGLIPS, DUAL)
 _OPEN_CLIPS_OPTIONS = (
     *("pretrained_image", "force_quick_gelu", "force_patch_dropout", "force_custom_text"),
     *("force_naflex_vision", "force_naflex_patch_interp", "naflex_patch_sizes"),
 )
-_VOLATILE = ("_name_or_path", "_commit_hash", "transformers_version", "torch_dtype", "dtype", "architectures")
 _USUAL_CONTEXT = 128
 _STRETCHABLE = ("clip_text_model", "siglip_text_model", "siglip2_text_model")
 # Whole models of which a tower is taken, and the encoders of models that also have a decoder.
@@ -89,14 +91,14 @@ def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None
         raise InputError(f"{flag_of(given[0])} applies only to open_clip's models. Remove it.")
     if options.projection_dim and not options.vision_model:
         raise InputError(f"--projection-dim is for joined encoders, and {options.model} has its own. Remove it.")
-    vision, text = _places(options, cache_dir)
+    vision, text = tower_places(options, cache_dir)
     if options.vision_model:
         towers = {
-            part: _tower_config(place, part, cache_dir)
+            part: tower_config(place, part, cache_dir)
             for part, place in (("vision_config", vision), ("text_config", text))
         }
         architecture: Json = {"model_type": DUAL, "projection_dim": options.projection_dim or 512, **towers}
-    elif not {"vision_config", "text_config"} <= (architecture := _config_of(vision, cache_dir)).keys():
+    elif not {"vision_config", "text_config"} <= (architecture := config_of(vision, cache_dir)).keys():
         raise InputError(
             f"{options.model} is a {architecture.get('model_type')} model, not CLIP, SigLIP or a dual encoder. "
             "To join two encoders, give --vision-model and --text-model."
@@ -111,7 +113,7 @@ def read_architecture(options: ModelOptions, siglip: bool, cache_dir: str | None
     elif options.use_naflex:
         raise InputError("--use-naflex: of transformers' models only those of type siglip2 take patches. Remove it.")
     architecture = _at_forced_sizes(architecture, options)
-    if siglip and architecture["model_type"] not in _SIGLIPS:
+    if siglip and architecture["model_type"] not in SIGLIPS:
         architecture["clipmill"]["logit_bias"] = True
     return architecture
 
@@ -134,8 +136,8 @@ def _positions_of(text_config: Json) -> int:
 
 
 def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resuming: bool) -> BuiltModel:
-    architecture, (vision, text) = read_architecture(options, siglip, cache_dir), _places(options, cache_dir)
-    stored = [None if resuming or options.pretrained or _lacks_weights(place) else place for place in (vision, text)]
+    architecture, (vision, text) = read_architecture(options, siglip, cache_dir), tower_places(options, cache_dir)
+    stored = [None if resuming or options.pretrained or lacks_weights(place) else place for place in (vision, text)]
     if any(stored) and not all(stored):
         log.warning(f"{text if stored[0] else vision} has no weights, so that encoder starts from random weights.")
     with transformers_errors(options.model) as transformers:
@@ -162,7 +164,7 @@ def build_model(options: ModelOptions, siglip: bool, cache_dir: str | None, resu
 def build_skeleton(options: ModelOptions, device: str, cache_dir: str | None) -> Skeleton:
     architecture = read_architecture(options, False, cache_dir)
     with transformers_errors(options.model):
-        processor = _image_processor(_places(options, cache_dir)[0], architecture, options, cache_dir)
+        processor = _image_processor(tower_places(options, cache_dir)[0], architecture, options, cache_dir)
         with torch.device(device):
             model = _assemble(architecture)
     preprocess = preprocess_of(processor)
@@ -195,10 +197,10 @@ def whole_config(architecture: Json) -> "PretrainedConfig":
 
 def read_image_encoder(options: ModelOptions, cache_dir: str | None) -> Json:
     """The image tower of `--vision-model` or `--model` alone: `config`, `forced_side` and the preprocessing."""
-    place, side = _image_place(options, cache_dir), _forced_side(options)
+    place, side = image_place(options, cache_dir), _forced_side(options)
     with transformers_errors(place):
         processor = _image_processor(place, {"clipmill": {"image_size": side}}, options, cache_dir)
-    config = _tower_config(place, "vision_config", cache_dir)
+    config = tower_config(place, "vision_config", cache_dir)
     return as_json({"config": config, "forced_side": side, **preprocess_of(processor)})
 
 
@@ -206,36 +208,12 @@ def build_image_encoder(
     described: Json, options: ModelOptions | None, cache_dir: str | None
 ) -> tuple["PreTrainedModel", bool]:
     """And whether it has loaded weights, which it does if the `options` are given and name any."""
-    place = options and _image_place(options, cache_dir)
-    place = None if not place or _lacks_weights(place) else place
+    place = options and image_place(options, cache_dir)
+    place = None if not place or lacks_weights(place) else place
     with transformers_errors(place or "of the encoder") as transformers:
         config = transformers.AutoConfig.for_model(**copy.deepcopy(described["config"]))
         _force_side(config, described["forced_side"])
         return _create(transformers.AutoModel, config, place, cache_dir).train(), place is not None
-
-
-@contextmanager
-def transformers_errors(name: str) -> Iterator[ModuleType]:
-    """Yields the library. Shortens its errors, and hushes its reports on loading, which we check ourselves."""
-    try:
-        import transformers
-    except ImportError:
-        raise missing_transformers(name) from None
-    logging = transformers.utils.logging
-    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield transformers
-    except SafetensorError as error:
-        cure = "Download them again; in a clone, run `git lfs pull`"
-        raise InputError(f"The weights of {name} are truncated or damaged: {first_line(error)}. {cure}.") from None
-    except (ImportError, OSError, RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"Cannot create the model {name}: {first_line(error)}") from None
-    finally:
-        logging.set_verbosity(level)
-        if had_bars:
-            logging.enable_progress_bar()
 
 
 def _forced_side(options: ModelOptions) -> int | None:
@@ -248,66 +226,6 @@ def _force_side(tower: "PretrainedConfig", side: int | None) -> None:
     # DINOv2 and its kin interpolate their positions in every call.
     if side and hasattr(tower, "image_size") and "dino" not in tower.model_type:
         tower.image_size = side
-
-
-def _tower_config(place: str, part: str, cache_dir: str | None) -> Json:
-    whole = _config_of(place, cache_dir)
-    config = whole.get(part, whole)
-    # ViT-MAE would hide most patches, in evaluation too.
-    return config | {"mask_ratio": 0.0} if config.get("model_type") == "vit_mae" else config
-
-
-def _image_place(options: ModelOptions, cache_dir: str | None) -> str:
-    name = options.vision_model or options.model
-    return _inside_sentence_transformers(expanduser(name.removeprefix("hf:")), cache_dir)
-
-
-def _places(options: ModelOptions, cache_dir: str | None) -> tuple[str, str]:
-    """Where the image tower's files are, and the text tower's."""
-    names = [options.vision_model, options.text_model] if options.vision_model else [options.model] * 2
-    vision, text = (
-        _inside_sentence_transformers(expanduser(str(name).removeprefix("hf:")), cache_dir) for name in names
-    )
-    return vision, text
-
-
-def _inside_sentence_transformers(name: str, cache_dir: str | None) -> str:
-    """Its CLIP models may keep transformers' files in a subfolder."""
-    with transformers_errors(name):
-        from huggingface_hub import snapshot_download
-        from transformers.utils import cached_file
-
-        if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
-            raise InputError(f"There is no model folder at {name}.")
-        listed = cached_file(name, "modules.json", cache_dir=cache_dir, _raise_exceptions_for_missing_entries=False)
-        first, *others = json.loads(Path(listed).read_text()) if listed else [{"path": ""}]
-        if extra := [
-            kind for module in others if (kind := module["type"].split(".")[-1]) not in ("Pooling", "Normalize")
-        ]:
-            log.warning(f"{name} also has a {extra[0]} module of sentence-transformers, which is left out.")
-        if not first["path"] or Path(name).is_dir():
-            return str(Path(name, first["path"])) if first["path"] else name
-        return f"{snapshot_download(name, allow_patterns=first['path'] + '/*', cache_dir=cache_dir)}/{first['path']}"
-
-
-def _config_of(place: str, cache_dir: str | None) -> Json:
-    """As the file has it: the library's defaults change between its releases, and would make a run look changed."""
-
-    def lasting(config: Json) -> Json:
-        return {k: lasting(v) if isinstance(v, dict) else v for k, v in config.items() if k not in _VOLATILE}
-
-    with transformers_errors(place) as transformers:
-        config = lasting(transformers.PretrainedConfig.get_config_dict(place, cache_dir=cache_dir)[0])
-    if not config:
-        raise InputError(f"{place} has no config.json, so it is not in transformers' format. Try local-dir:{place}.")
-    if (kind := config.get("model_type")) in ("clip", *_SIGLIPS):
-        for part in ("vision", "text"):
-            config[f"{part}_config"] = {"model_type": f"{kind}_{part}_model"} | config.get(f"{part}_config", {})
-    return config
-
-
-def _lacks_weights(place: str) -> bool:
-    return Path(place).is_dir() and not any(path.suffix in (".safetensors", ".bin") for path in Path(place).iterdir())
 
 
 def _image_processor(place: str, architecture: Json, options: ModelOptions, cache_dir: str | None) -> ImageProcessor:
@@ -342,7 +260,7 @@ def _assemble(
     if config.model_type != DUAL or (vision and not joined):
         whole = _create(transformers.AutoModel, config, vision, cache_dir, change)
         towers = whole.vision_model, whole.text_model
-        projections = None if config.model_type in _SIGLIPS else (whole.visual_projection, whole.text_projection)
+        projections = None if config.model_type in SIGLIPS else (whole.visual_projection, whole.text_projection)
         scale, bias = whole.logit_scale, getattr(whole, "logit_bias", None)
     else:
         towers = tuple(
@@ -386,7 +304,7 @@ def _create(
 
 def _at_saved_sizes(config: "PretrainedConfig", place: str, cache_dir: str | None) -> "PretrainedConfig":
     """For a whole model's configuration, or a tower's."""
-    original, stored = copy.deepcopy(config), _config_of(place, cache_dir)
+    original, stored = copy.deepcopy(config), config_of(place, cache_dir)
     for part, name in (("vision_config", "image_size"), ("text_config", "max_position_embeddings")):
         if hasattr(tower := getattr(original, part, original), name):
             setattr(tower, name, stored.get(part, stored).get(name, getattr(type(tower)(), name)))

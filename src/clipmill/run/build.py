@@ -32,6 +32,7 @@ from clipmill.recipes.recipe import Beginning, Method
 from clipmill.run.cached_features import CachedFeatures
 from clipmill.run.export_model import check_export
 from clipmill.run.plan import RunPlan
+from clipmill.run.plan_summary import plan_summary
 from clipmill.run.resume import check_pretrained, check_same_preprocessing, check_same_start, rebuild_start
 from clipmill.run.takeover import restore_theirs
 from clipmill.storage.urls import place_of
@@ -185,7 +186,7 @@ def _summary(plan: RunPlan, built: BuiltModel, weights: Weights, world: World) -
         has_own = config.pretrained_image or "hf_model_name" in built.architecture.get("text_cfg", ())
         origin = "random, except for towers that have pretrained weights" if has_own else "random"
     switches = [name for name in ("fsdp", "torchcompile", "deterministic") if getattr(config, name)]
-    summary = plan.summary() | {
+    summary = plan_summary(plan) | {
         "model": f"{config.model}, {parameters / 1e6:,.1f} million parameters; weights: {origin}",
         "device": ", ".join([device_name(world), config.precision, f"{config.workers} worker(s) per rank", *switches]),
     }

@@ -1,4 +1,4 @@
-"""Everything about a run that is known before a model is built. `--dry-run` prints this."""
+"""Everything about a run that is known before a model is built."""
 
 import glob
 import re
@@ -13,14 +13,13 @@ from clipmill.config.course import Course, DataOrder, Phase, first_sample_of_dat
 from clipmill.config.naflex import NaFlexSchedule, batch_sizes_of, naflex_schedule
 from clipmill.config.phases import in_phase, phase_configs
 from clipmill.config.train_config import TrainConfig
-from clipmill.contracts import Json, Sampler
+from clipmill.contracts import Sampler
 from clipmill.data.continued_sampler import continued_sampler
 from clipmill.data.order_options import cache_indexed_shards
 from clipmill.data.ramp import Ramp
 from clipmill.data.training_data import TrainingData
 from clipmill.distributed import World
 from clipmill.engine.batch_split import BatchSplit
-from clipmill.engine.optimizers import describe_optimizer
 from clipmill.errors import InputError, did_you_mean, listing
 from clipmill.models.from_open_clip import locate_weights
 from clipmill.models.resize import Change
@@ -33,7 +32,6 @@ from clipmill.run.course import OpenPhase, architecture_of, augmentation_ramp, c
 from clipmill.run.datacomp import info_pickle
 from clipmill.run.folder import RunFolder
 from clipmill.run.memory import Memory, fit_batch
-from clipmill.run.memory_estimate import GIB
 from clipmill.run.parent import completed, find_outset, refuse_own_parent, with_sources_told_apart
 from clipmill.run.resume import (
     Start,
@@ -163,92 +161,6 @@ class RunPlan:
         steps = self.config.eval_every_steps
         return [Cadence(steps, 1) if steps else self.every_epochs(task.epochs_between) for task in self.evaluations]
 
-    def as_json(self) -> Json:
-        config = self.config
-        return {
-            "model": config.model,
-            "loss": self.loss,
-            **config.model_dump(
-                include={"lr", "beta1", "beta2", "eps", "wd", "precision", "read_run", "grad_clip_norm"}
-                | {"data_order", "lanes", "shuffle_block"}
-            ),
-            "lr_scheduler": self.schedule.name,
-            "warmup": self.schedule.warmup,
-            "global_batch_size": self.split.global_size,
-            **(
-                {"naflex_batch_sizes": dict(zip(n.seq_lens, n.batch_sizes.sizes, strict=True))}
-                if (n := self.naflex)
-                else {}
-            ),
-            "rank_batch_sizes": self.split.rank_sizes,
-            "micro_batches": self.split.micro_batches,
-            "micro_batch_size": self.split.largest_micro_batch,
-            "grad_checkpointing": self.split.recompute,
-            "recomputed_share": self.split.recomputed_share if self.split.recompute else 0,
-            "kept_graphs": self.split.kept_graphs,
-            "estimated_memory_gib": self.memory.estimated / GIB,
-            "device_memory_gib": self.memory.present / GIB,
-            "total_steps": self.schedule.total_steps,
-            "completed_steps": self.first_step,
-            "samples": len(self.data.source),
-            "shards": self.data.shard_count,
-            "passes": self.passes,
-            "source_shares": self.data.shares,
-            "source_passes": self.source_passes,
-            "run_folder": str(self.folder.path),
-        }
-
-    def summary(self) -> dict[str, str]:
-        config, split, schedule, source = self.config, self.split, self.schedule, self.data.source
-        sizes = " or ".join(map(str, sorted(set(split.rank_sizes))))
-        names = (config.train_data or "").split("::", len(self.data.sizes) - 1)
-        sources = zip(self.data.sizes, self.data.shares, self.source_passes, names, strict=True)
-        source_lines = {
-            f"source {number}": f"{size:,} samples, {share:.1%} of the run, {passes:.3g} pass(es): {name}"
-            for number, (size, share, passes, name) in enumerate(sources, start=1)
-        }
-        reading = self.data.describe_order(config)
-        shards = f" in {self.data.shard_count:,} shard(s)" if self.data.shard_count else ""
-        optimizer, settings = describe_optimizer(config)
-        resumed = (
-            f"; {self.first_step:,} done in {saved.path}" if (saved := self.checkpoint or self.start.theirs) else ""
-        )
-        is_blended = config.alpha not in (None, 1)
-        steps = f"steps {self.phase.first_step + 1:,} to {self.phase.last_step:,}"
-        passes = f"with {self.passes:.3g} pass(es) over this data by step {self.phase.last_step:,}"
-        passes = f"which is {self.passes:.3g} pass(es) over the data" if self.course.is_plain else passes
-        return {
-            "run folder": str(self.folder.path),
-            **(
-                {"continues": f"{parent.checkpoint}, at step {parent.step:,}"} if (parent := self.course.parent) else {}
-            ),
-            **({"phase": f"{self.number + 1} of {len(config.phases)}, {steps}"} if config.phases else {}),
-            "model": config.model,
-            "data": f"{len(source):,} samples{shards}, read {reading}",
-            **(source_lines if len(source_lines) > 1 else {}),
-            **({"position": self._describe_position()} if len(self.orders) > 1 else {}),
-            **self.survey,
-            "batch": f"{split.global_size:,} over {split.world_size} rank(s): {sizes} each, "
-            f"in {split.micro_batches} micro-batch(es) of up to {split.largest_micro_batch}",
-            **({"NaFlex": self.naflex.describe()} if self.naflex else {}),
-            "memory": self.memory.describe() + split.describe_memory_use(),
-            "steps": f"{schedule.total_steps:,}, {passes}{resumed}",
-            "loss": self.loss,
-            "optimizer": f"{optimizer}, lr {config.lr:g} ({schedule.name}, warmup {schedule.warmup:,}), {settings}",
-            **({"augmentation": self.ramp.describe()} if self.ramp else {}),
-            "evaluation": self.unopened or "; ".join(task.describe() for task in self.evaluations) or "none",
-            **({"blend": f"evaluation and export take {config.alpha:g} of the training"} if is_blended else {}),
-            **({"best.pt": f"by {self.best_metric}"} if self.best_metric else {}),
-            **({"average": f"of the weights, with decay {config.ema_decay:g}"} if config.ema_decay else {}),
-        }
-
-    def _describe_position(self) -> str:
-        known = {name for order in self.orders[:-1] for name in order.ids}
-        states = [
-            "continues where it stopped" if name in known else "is new to the run" for name in self.orders[-1].ids
-        ]
-        return "; ".join(f"source {number} {state}" for number, state in enumerate(states, start=1))
-
 
 def plan_run(
     config: TrainConfig, recipe: Recipe, folder: RunFolder, world: World, world_size: int | None = None
@@ -370,11 +282,6 @@ def plan_alone(config: TrainConfig, world_size: int) -> RunPlan:
     refuse_foreign_folder(config, folder)
     with dry_run():
         return plan_run(config, find_recipe(config), folder, World(torch.device(device)), world_size)
-
-
-def format_summary(lines: dict[str, str]) -> list[str]:
-    width = max(map(len, lines))
-    return [f"{name:<{width}}  {text}" for name, text in lines.items()]
 
 
 def _best_metric(config: EvaluationOptions, evaluations: Sequence[Evaluation], default: str | None) -> str | None:

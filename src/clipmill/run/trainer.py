@@ -52,7 +52,8 @@ from clipmill.run.folder import RunFolder
 from clipmill.run.launch_report import leave_gallery, leave_report, reported_launch
 from clipmill.run.parent import copy_parents_metrics, refuse_own_parent
 from clipmill.run.phase_trials import try_later_models
-from clipmill.run.plan import RunPlan, format_summary, plan_run
+from clipmill.run.plan import RunPlan, plan_run
+from clipmill.run.plan_summary import format_summary
 from clipmill.run.rescore import best_definition, rescore_checkpoints
 from clipmill.run.result import RunResult, with_metrics
 from clipmill.run.resume import refuse_foreign_folder

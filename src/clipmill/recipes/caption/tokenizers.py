@@ -16,7 +16,7 @@ from clipmill.errors import InputError
 from clipmill.losses.token_loss import next_tokens
 from clipmill.models.captioning.parts import Tokenizer
 from clipmill.models.from_open_clip import open_clip_errors
-from clipmill.models.from_transformers import transformers_errors
+from clipmill.models.transformers_files import transformers_errors
 from clipmill.options.import_paths import create, import_object, is_import_path, outside_code
 from clipmill.recipes.caption.options import CaptionOptions
 from clipmill.recipes.caption.vocabulary import WordVocabulary
