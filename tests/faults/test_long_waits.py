@@ -14,10 +14,12 @@ from clipmill.checkpoint.store import CheckpointStore
 from clipmill.cluster.mailbox import VARIABLE, Mailbox
 from clipmill.cluster.watchdog import Diagnosis, Heartbeat
 from clipmill.data.loader import StepLoader
+from clipmill.distributed import join_world
 from clipmill.engine.update import Update
 from clipmill.evaluation import encoder
 from clipmill.evaluation.embedding_columns import EmbeddingColumns
 from clipmill.evaluation.zeroshot import ZeroShot
+from clipmill.hooks.stop import StopHook
 from clipmill.run import trainer
 from clipmill.storage.service import Service, TransientError
 from tests.support.processes import Job
@@ -174,3 +176,33 @@ def test_a_stop_reaches_a_rank_that_waits_for_its_first_batch(runs):
     job = runs.start(ranks=2, before=starve_rank_1_and_signal_rank_0)
     assert job.wait(PATIENCE) == [0, 0], job.stderr
     assert "at step 0 of 8" in job.stderr
+
+
+def signal_a_rank_inside_a_collective():
+    with join_world("cpu") as world, StopHook(None, None).catching_signals():
+        world.gather(None)
+        if world.is_main:  # as if it waited for a bucket
+            deadline = time.monotonic() + 15
+            while not interruption.stop_reason() and time.monotonic() < deadline:
+                time.sleep(0.05)
+        else:
+            threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        return world.gather(interruption.stop_reason())[0]
+
+
+def test_a_signal_to_a_rank_that_waits_in_a_collective_reaches_the_others():
+    assert Job(signal_a_rank_inside_a_collective, ranks=2).results() == ["another rank was told to stop"] * 2
+
+
+def signal_a_forked_child():
+    with StopHook(None, None).catching_signals():
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        os.waitpid(child, 0)
+        time.sleep(0.6)
+        return interruption.stop_reason()
+
+
+def test_a_signal_to_a_forked_child_does_not_stop_its_parent():
+    assert Job(signal_a_forked_child).results() == [None]

@@ -4,8 +4,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 
 from clipmill.cluster.mailbox import Mailbox
 from clipmill.contracts import Hook, StepReport, TrainState
@@ -14,6 +14,7 @@ from clipmill.interruption import abandon_overdue_wait, accepting_stops, ask_to_
 # Outweighs any number of ranks' votes for `--max-train-minutes`, so that the sum tells the two apart.
 _INTERRUPTED = 1 << 32
 _POLL_SECONDS = 0.25
+_has_wakeup_pipe = False
 
 
 class StopHook(Hook):
@@ -32,8 +33,8 @@ class StopHook(Hook):
             numbers.append(signal.SIGHUP)
         on_main_thread = threading.current_thread() is threading.main_thread()
         closed = threading.Event()
-        watcher = threading.Thread(target=self._end_long_waits, args=[closed], daemon=True)
-        with accepting_stops():
+        with accepting_stops(), _arrivals(numbers) if on_main_thread else nullcontext(list) as arrived:
+            watcher = threading.Thread(target=self._watch, args=[closed, arrived], daemon=True)
             before = {number: signal.signal(number, self._note_signal) for number in numbers if on_main_thread}
             watcher.start()
             try:
@@ -70,8 +71,11 @@ class StopHook(Hook):
             ask_to_stop("SLURM's time warning")
         return stop_reason()
 
-    def _end_long_waits(self, closed: threading.Event) -> None:
+    def _watch(self, closed: threading.Event, arrived: Callable[[], list[signal.Signals]]) -> None:
+        """Passes on signals that the main thread cannot handle yet, and ends its long waits."""
         while not closed.wait(_POLL_SECONDS):
+            for number in arrived():
+                ask_to_stop(number.name)
             if self._interruption() and is_wait_overdue():
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
@@ -88,3 +92,28 @@ class StopHook(Hook):
                 os.write(2, f"\n{self._signal.name}: saving a checkpoint of the last finished step\n".encode())
         elif number == self._signal == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
             raise KeyboardInterrupt
+
+
+@contextmanager
+def _arrivals(numbers: list[signal.Signals]) -> Iterator[Callable[[], list[signal.Signals]]]:
+    """Yields a function that lists the new ones. Python runs no handler while its main thread is in a collective."""
+    global _has_wakeup_pipe
+    reading, writing = os.pipe()
+    for end in (reading, writing):
+        os.set_blocking(end, False)
+    with open(reading, "rb", buffering=0) as pipe, open(writing, "wb"):
+        before, _has_wakeup_pipe = signal.set_wakeup_fd(writing, warn_on_full_buffer=False), True
+        try:
+            yield lambda: [signal.Signals(number) for number in pipe.read() or b"" if number in numbers]
+        finally:
+            signal.set_wakeup_fd(before)
+            _has_wakeup_pipe = False
+
+
+def _leave_wakeup_pipe() -> None:
+    """Or a signal to a forked worker would pass for one to its parent."""
+    if _has_wakeup_pipe:
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_leave_wakeup_pipe)
